@@ -1,0 +1,39 @@
+"""The numbers that shape the simulated Cloud."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The defaults are the documented limits. Times are in seconds."""
+
+    quota: int | None = 600
+    """Requests a window. None turns off the rate limit and its headers."""
+    window: int = 60
+    burst: int = 120
+    page_size: int = 100
+    """The most Events on a page, even if the request's `limit` is higher."""
+    streams: int = 64
+    """Open streams for one credential, the notice stream included."""
+    process_streams: int = 256
+    """Open streams for the whole server."""
+    notice_interval: float = 0.25
+    look_back: float = 120.0
+    keep_alive: float = 15.0
+    lifetime: tuple[float, float] = (300.0, 600.0)
+    """A stream ends at a random age in this range."""
+    unflushed_bytes: int = 1 << 20
+    """A reader that is further behind than this is closed."""
+    pace_replay: bool = True
+    """Whether a stream's opening replay waits for its reader (invented).
+
+    If not, it is written at full speed and counts towards `unflushed_bytes`, as live messages do.
+    """
+    round_trip: float = 0.0
+    """Network delay: all of it for a response, half of it for each streamed message."""
+
+    @classmethod
+    def unlimited(cls, **overrides: Any) -> Self:
+        """No rate limit. Pages and streams keep their limits."""
+        return cls(quota=None, **overrides)

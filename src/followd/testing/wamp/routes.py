@@ -1,0 +1,161 @@
+"""The Cloud's HTTP API."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from functools import partial
+
+from aiohttp import web
+
+from . import wire
+from .cloud import Cloud, watermark
+from .faults import Faults
+from .quota import Quota
+from .sessions import Decision, Session
+from .stats import Route
+from .stream import Stream
+from .wire import Refusal
+
+_LARGEST_LIMIT = 100
+_PATHS: dict[Route, tuple[str, str]] = {
+    "notices": ("GET", "/v1/sessions/stream"),
+    "page": ("GET", "/v1/sessions/{session}/events"),
+    "stream": ("GET", "/v1/sessions/{session}/events/stream"),
+    "run": ("GET", "/v1/sessions/{session}/runs/{run}"),
+    "interactions": ("GET", "/v1/sessions/{session}/interactions"),
+    "decision": ("PUT", "/v1/sessions/{session}/interactions/{interaction}/decision"),
+}
+
+
+class Routes:
+    def __init__(self, cloud: Cloud, faults: Faults) -> None:
+        self._cloud = cloud
+        self._faults = faults
+
+    def application(self) -> web.Application:
+        application = web.Application()
+        for route, (method, path) in _PATHS.items():
+            application.router.add_route(method, path, partial(self._handle, route))
+        return application
+
+    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        cloud = self._cloud
+        body = await request.read()
+        await self._cross_network()
+        cloud.stats.by_route[route] += 1
+        headers: dict[str, str] = {}
+        try:
+            quota = self._authorize(request)
+            allowed = quota.spend()
+            headers = quota.headers()
+            if not allowed:
+                cloud.stats.throttled += 1
+                raise Refusal(429, "rate_limited", quota.seconds_to_next_token())
+            serve = partial(self._serve_json, route, request, body)
+            if fault := self._faults.take(route, request.match_info.get("session")):
+                response, headers = fault(serve), {}
+            elif route == "notices":
+                return await self._notices(request, quota)
+            elif route == "stream":
+                return await self._events(request, quota)
+            else:
+                response = serve()
+        except Refusal as refusal:
+            response = refusal.response
+        finally:
+            cloud.watchers.check()
+        response.headers.update(headers)
+        await self._cross_network()
+        return response
+
+    async def _cross_network(self) -> None:
+        if self._cloud.limits.round_trip:
+            await asyncio.sleep(self._cloud.limits.round_trip / 2)
+
+    def _authorize(self, request: web.Request) -> Quota:
+        cloud = self._cloud
+        credential = request.headers.get("Authorization")
+        if credential == f"Bearer {cloud.token}":
+            return cloud.installation
+        if credential == f"Bearer {cloud.person_token}":
+            return cloud.person
+        cloud.stats.unauthorized += 1
+        raise Refusal(401, "unauthorized")
+
+    def _session(self, request: web.Request) -> Session:
+        session = self._cloud.sessions.get(request.match_info["session"])
+        if session is None:
+            raise Refusal(404, "session_not_found")
+        return session
+
+    def _serve_json(self, route: Route, request: web.Request, body: bytes) -> web.Response:
+        session = self._session(request)
+        if route == "page":
+            return wire.json_response(self._page(request, session))
+        if route == "run":
+            record = session.runs.get(request.match_info["run"])
+            if record is None:
+                raise Refusal(404, "run_not_found")
+        elif route == "interactions":
+            record = {"interactions": list(session.interactions.values())}  # The key is invented.
+        else:
+            record = self._decide(session, request.match_info["interaction"], body)
+        return wire.json_response(wire.encode(record))
+
+    def _page(self, request: web.Request, session: Session) -> bytes:
+        # Invented: the defaults, and that a `limit` above the guide's 100 is refused.
+        page_size = self._cloud.limits.page_size
+        limit = _number(request.query.get("limit", str(_LARGEST_LIMIT)))
+        if not 1 <= limit <= _LARGEST_LIMIT:
+            raise Refusal(400, "invalid_request")
+        after = _number(request.query.get("after", "0"))
+        return wire.page(self._cloud.events_key, *session.page(after, min(limit, page_size)))
+
+    def _decide(self, session: Session, interaction_id: str, body: bytes) -> dict[str, object]:
+        """Invented: any JSON decides, the reply, and 404 for what is no longer open."""
+        try:
+            decision = json.loads(body)
+        except ValueError:
+            raise Refusal(400, "invalid_request") from None
+        if session.interactions.pop(interaction_id, None) is None:
+            raise Refusal(404, "interaction_not_found")
+        self._cloud.decisions.append(Decision(session.id, interaction_id, decision))
+        return {"id": interaction_id, "decision": decision}
+
+    async def _events(self, request: web.Request, quota: Quota) -> web.StreamResponse:
+        session = self._session(request)
+        after = _cursor(request) or 0
+        retained = (wire.message(*event) for event in session.read(after, session.head))
+        stream = Stream(request, self._cloud.limits, quota, session.id, after)
+        return await self._stream(stream, retained)
+
+    async def _notices(self, request: web.Request, quota: Quota) -> web.StreamResponse:
+        cloud = self._cloud
+        if quota is cloud.person:
+            raise Refusal(403, "installation_principal_required")
+        after = _cursor(request)
+        stream = Stream(request, cloud.limits, quota, None, 0)
+        stream.send(b"id: %d\n\n" % watermark())
+        return await self._stream(stream, () if after is None else cloud.notices_since(after))
+
+    async def _stream(self, stream: Stream, replay: Iterable[bytes]) -> web.StreamResponse:
+        response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", **stream.quota.headers()}
+        )
+        # Nothing is awaited between fixing the replay's end and attaching, so no append is lost.
+        stream.replay(replay)
+        with self._cloud.attached(stream):
+            self._cloud.watchers.check()
+            await stream.serve(response, self._cloud.random)
+        return response
+
+
+def _cursor(request: web.Request) -> int | None:
+    text = request.headers.get("Last-Event-ID", request.query.get("after"))
+    return None if text is None else _number(text)
+
+
+def _number(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 18):
+        raise Refusal(400, "invalid_request")  # Invented.
+    return int(text)
