@@ -1,0 +1,224 @@
+"""A Wardrik deployment behind a real HTTP server."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from aiohttp import web
+
+from followd.testing.wardrik import replies
+from followd.testing.wardrik.call import Call, Route, parse_call
+from followd.testing.wardrik.cursor import LogKey, read_cursor, write_cursor
+from followd.testing.wardrik.decisions import decide, read_decisions
+from followd.testing.wardrik.deployment import Agent, Deployment
+from followd.testing.wardrik.envelope import encode
+from followd.testing.wardrik.errors import Refusal, error_body
+from followd.testing.wardrik.server import SimulatedServer
+from followd.testing.wardrik.stream import Stream
+
+Verb = Literal["read", "events", "decide", "audit"]
+
+_MAX_LINE_BYTES = 10_000
+_JSON = "application/json"
+
+
+@dataclass
+class Stats:
+    requests: Counter[Route] = field(default_factory=Counter)  # Refused ones included.
+    open_streams: int = 0
+
+
+@dataclass
+class _Fault:
+    times: int
+    route: Route | None
+    agent: str | None
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class WardrikSimulator(Deployment, SimulatedServer):
+    """Serves on loopback inside `async with`.
+
+    `token`, `verbs`, `keepalive` and `reaches_deployment` may be changed while it runs. A key
+    without the audit verb gets 403 from the audit route, or 404 if `reaches_deployment` is false.
+    """
+
+    def __init__(
+        self,
+        *,
+        token: str = "wdk_simulated_key",
+        verbs: Iterable[Verb] = get_args(Verb),
+        reaches_deployment: bool = True,
+        prefix: str = "",
+        keepalive: float = 15.0,
+        port: int = 0,
+    ) -> None:
+        Deployment.__init__(self)
+        SimulatedServer.__init__(self, port)
+        self.token = token
+        self.verbs = set(verbs)
+        self.reaches_deployment = reaches_deployment
+        self.keepalive = keepalive
+        self.stats = Stats()
+        # Each decision that took effect, as it was sent, plus its `agent` and `conversation`.
+        self.decisions: list[dict[str, str | None]] = []
+        self._prefix = f"/{prefix.strip('/')}".rstrip("/")
+        self._streams: set[Stream] = set()
+        self._faults: list[_Fault] = []
+        self._cursors_to_garble = 0
+
+    @property
+    def url(self) -> str:
+        """The value for WARDRIK_API."""
+        return self.origin + self._prefix
+
+    def fail_next(
+        self,
+        times: int = 1,
+        *,
+        status: int = 503,
+        route: Route | None = None,
+        agent: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> None:
+        """Give this reply to the next requests, or only to those of `route` or naming `agent`."""
+        body = error_body(status, "a simulated fault") if body is None else body
+        self._faults.append(_Fault(times, route, agent, status, headers or {}, body))
+
+    def garble_cursors(self, times: int = 1) -> None:
+        """Hand out the next cursors in a layout that no client knows."""
+        self._cursors_to_garble = times
+
+    def cut_streams(self) -> None:
+        """Break the connection of each open stream."""
+        for stream in self._streams:
+            if stream.request.transport:
+                stream.request.transport.abort()
+
+    def silence_streams(self) -> None:
+        """Leave the open streams connected, never to send another byte."""
+        for stream in self._streams:
+            stream.silent = True
+
+    async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        # The web server refuses these before Wardrik sees them, hence no JSON.
+        if len(f"{request.method} {request.raw_path} HTTP/1.1\r\n") > _MAX_LINE_BYTES:
+            return web.Response(status=414)
+        if any(len(b"%b: %b\r\n" % header) > _MAX_LINE_BYTES for header in request.raw_headers):
+            return web.Response(status=431)
+        try:
+            call = parse_call(request, self._prefix)
+            self.stats.requests[call.route] += 1
+            if fault := self._take_fault(call):
+                headers = {"Content-Type": _JSON, **fault.headers}
+                return web.Response(status=fault.status, headers=headers, body=fault.body)
+            if not self._has_valid_key(request):
+                raise Refusal(401, "the key is missing, unknown or expired")
+            call.check_parameters()
+            if call.route == "stream":
+                return await self._stream(call)
+            body = await self._decide(call) if call.route == "decisions" else self._read(call)
+            return web.Response(body=body, content_type=_JSON)
+        except Refusal as refusal:
+            body = error_body(refusal.status, str(refusal))
+            return web.Response(status=refusal.status, body=body, content_type=_JSON)
+
+    def _take_fault(self, call: Call) -> _Fault | None:
+        for fault in self._faults:
+            applies = fault.route in (None, call.route) and fault.agent in (None, *call.agents)
+            if fault.times and applies:
+                fault.times -= 1
+                return fault
+        return None
+
+    def _has_valid_key(self, request: web.BaseRequest) -> bool:
+        return request.headers.get("Authorization") == f"Bearer {self.token}"
+
+    def _read(self, call: Call) -> bytes:
+        if call.route == "audit":
+            if "audit" not in self.verbs:
+                raise Refusal(403 if self.reaches_deployment else 404, "the key may not audit")
+            return replies.audit_page(call, self.audit_trail)
+        if call.route in ("agents", "interrupts"):
+            listed = [agent for agent in self._permitted(call, "read") if not agent.forgotten]
+            if call.route == "agents":
+                return replies.listing(call, listed)
+            return replies.interrupts(listed)
+
+        permitted = self._permitted(call, "events")
+        if call.route == "head":
+            return encode({"cursor": self._write_cursor(replies.heads(permitted))})
+        if call.route == "page":
+            log = permitted[0].logs.get(call.path.get("conversation"))
+            logs = [log] if log else []
+        else:
+            logs = [log for agent in self._named(call) for log in agent.logs.values()]
+        hidden = set(call.agents) - {agent.id for agent in permitted}
+        return replies.events_page(call, logs, hidden=hidden, write_cursor=self._write_cursor)
+
+    def _named(self, call: Call) -> list[Agent]:
+        known = (self.agents.get(agent) for agent in call.agents or self.agents)
+        return [agent for agent in known if agent and not agent.removed]
+
+    def _permitted(self, call: Call, verb: Verb) -> list[Agent]:
+        """An agent named in the path is refused aloud; one named in the query is left out."""
+        named = self._named(call)
+        permitted = [agent for agent in named if agent.readable and verb in self.verbs]
+        if "agent" in call.path and not permitted:
+            if not named or named[0].refusal == 404:
+                raise Refusal(404, "no such agent")
+            raise Refusal(403, f"the key lacks the verb {verb} for this agent")
+        return permitted
+
+    def _write_cursor(self, positions: Mapping[LogKey, int]) -> str:
+        if not self._cursors_to_garble:
+            return write_cursor(positions)
+        self._cursors_to_garble -= 1
+        return "v2." + write_cursor(positions)[::-1]
+
+    async def _decide(self, call: Call) -> bytes:
+        try:
+            body = json.loads(await call.request.read() or b"{}")
+        except (ValueError, RecursionError):
+            raise Refusal(400, "the body is not JSON") from None
+        (agent,) = self._permitted(call, "decide")
+        if agent.forgotten:
+            raise Refusal(404, "no such agent")
+        conversation = call.path.get("conversation")
+        decisions = read_decisions(call.path, body)
+        outcomes = decide(self, agent.id, conversation, decisions)
+        place = {"agent": agent.id, "conversation": conversation}
+        self.decisions += [{**place, **decision} for decision in decisions]
+        return encode({"decisions": outcomes})
+
+    async def _stream(self, call: Call) -> web.StreamResponse:
+        request = call.request
+        after = call.text("after")
+        if after is None:
+            after = request.headers.get("Last-Event-ID")
+        stream = Stream(
+            request,
+            self._permitted(call, "events"),
+            only=(call.path["agent"], call.path.get("conversation")) if call.path else None,
+            after=None if after is None else read_cursor(after),
+            types=call.types,
+            write_cursor=self._write_cursor,
+        )
+        self._streams.add(stream)
+        self.stats.open_streams += 1
+        try:
+            with suppress(ConnectionError):
+                await stream.response.prepare(request)
+                self._wake_waiters()
+                await stream.send(self.keepalive, lambda: self._has_valid_key(request))
+        finally:
+            stream.unsubscribe()
+            self._streams.remove(stream)
+            self.stats.open_streams -= 1
+        return stream.response
