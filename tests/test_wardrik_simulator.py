@@ -158,7 +158,9 @@ async def test_bad_parameters(client, path):
 
 
 async def test_key_and_prefix_are_required(wardrik, client):
-    async with client.session.get(wardrik.origin + MAIN, headers=client.key) as response:
+    async with client.session.get(
+        wardrik.url.removesuffix("/ops") + MAIN, headers=client.key
+    ) as response:
         assert response.status == 404
     wardrik.token = "rotated"
     assert (await client.get(MAIN, 401))["error"]["type"] == "unauthorized"
@@ -183,7 +185,7 @@ async def test_verbs(wardrik, client):
     await client.get(AUDIT, 404)
 
 
-@pytest.mark.parametrize("id", ["team/bot", "..", "{a} +b?#&=", "%2F", "ünï🙂", "events"])
+@pytest.mark.parametrize("id", ["team/bot", "..", "{a} +b?#&=", "%2F", "ünï🙂", "a\nb", "events"])
 async def test_any_id_is_one_segment(wardrik, client, id):
     event = wardrik.append(id, conversation=id)
     encoded = quote(id, safe="")
@@ -367,17 +369,17 @@ async def test_unanswered_interrupt_stays_open_until_the_run_ends(wardrik, clien
 
 
 async def test_fault_takes_only_matching_requests(wardrik, client):
-    wardrik.fail_next(2, status=502, route="page", agent="a", headers={"Retry-After": "3"})
+    wardrik.faults.fail(2, status=502, route="page", agent="a", headers={"Retry-After": "3"})
     await client.get("/v1/agents/b/events")
     await client.head("agents=a")
     assert (await client.send(MAIN)).headers["Retry-After"] == "3"
     await client.get(MAIN, 502)
     await client.get(MAIN)
-    assert wardrik.stats.requests == {"page": 4, "head": 1}
+    assert wardrik.stats.by_route == {"page": 4, "head": 1}
 
 
 async def test_garbled_cursor_is_unreadable(wardrik, client):
-    wardrik.garble_cursors()
+    wardrik.faults.garble_cursors()
     garbled = (await client.get("/v1/events/head?agents=b"))["cursor"]
     await client.get(f"{MAIN}?after={garbled}", 400)
     assert await client.head("agents=b") == [["b", None, 1]]
@@ -385,7 +387,7 @@ async def test_garbled_cursor_is_unreadable(wardrik, client):
 
 async def test_silenced_then_cut_stream(wardrik, client):
     silenced = await client.stream(MAIN)
-    wardrik.silence_streams()
+    wardrik.faults.silence_streams()
     fresh = await client.stream(MAIN)
     event = wardrik.append("a")
     assert (await frame(fresh))["data"] == event
@@ -393,7 +395,7 @@ async def test_silenced_then_cut_stream(wardrik, client):
     fresh.close()
     await wardrik.until(lambda: wardrik.stats.open_streams == 1)
 
-    wardrik.cut_streams()
+    wardrik.faults.cut_streams()
     with pytest.raises(aiohttp.ClientPayloadError):
         await silenced.read()
     await wardrik.until(lambda: wardrik.stats.open_streams == 0)
@@ -412,8 +414,8 @@ async def test_goes_down_and_comes_back_at_the_same_url(wardrik, client):
 
 
 async def test_fill(wardrik, client):
-    ids = wardrik.fill(2, 150, size=64)
+    ids = wardrik.fill(2, 150, size=900)
     assert [len(wardrik.log(id)) for id in ids] == [150, 150]
     page = await client.get(f"/v1/agents/{ids[0]}/events")
     assert numbers(page) == list(range(1, 101))
-    assert len(page["events"][1]["data"]["message"]["parts"][0]["content"]) == 64
+    assert len(json.dumps(page["events"][1], separators=(",", ":"))) == 900

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from random import Random
 
+from followd.testing.simulation.watching import Watchers
+
 from . import wire
 from .limits import Limits
 from .quota import Quota
 from .sessions import Decision, Session
-from .stats import Stats, Watchers
+from .stats import Stats
 from .stream import Stream
 
 

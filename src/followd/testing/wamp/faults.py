@@ -1,9 +1,11 @@
 """Ways to make the simulated Cloud misbehave."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from aiohttp import web
+
+from followd.testing.simulation.encoding import json_response
+from followd.testing.simulation.faults import PlannedFaults
 
 from . import wire
 from .cloud import Cloud, watermark
@@ -15,15 +17,7 @@ Answer = Callable[[Serve], web.Response]
 """Makes a faulty response, given a way to make the right one."""
 
 
-@dataclass
-class _Planned:
-    times: int
-    route: Route | None
-    session_id: str | None
-    answer: Answer
-
-
-class Faults:
+class Faults(PlannedFaults[Answer]):
     """Reached as `cloud.faults`.
 
     A request fault answers the next `times` requests that match `route` and `session_id` and that
@@ -32,17 +26,8 @@ class Faults:
     """
 
     def __init__(self, cloud: Cloud) -> None:
+        super().__init__()
         self._cloud = cloud
-        self._planned: list[_Planned] = []
-
-    @property
-    def pending(self) -> int:
-        """How many planned failures no request has met yet."""
-        return sum(planned.times for planned in self._planned)
-
-    def clear(self) -> None:
-        """Forget the planned failures."""
-        self._planned.clear()
 
     def fail(
         self,
@@ -57,13 +42,7 @@ class Faults:
         """Answer with this status, headers (such as any `Retry-After`) and body."""
         if body is None:
             body = wire.error_body("service_unavailable" if status == 503 else "injected_fault")
-        all_headers = {"Content-Type": "application/json", **(headers or {})}
-        self._plan(
-            times,
-            route,
-            session_id,
-            lambda _: web.Response(status=status, headers=all_headers, body=body),
-        )
+        self._plan(times, route, session_id, lambda _: json_response(body, status, headers))
 
     def html(
         self,
@@ -89,7 +68,7 @@ class Faults:
         def first_half(serve: Serve) -> web.Response:
             body = serve().body
             assert isinstance(body, bytes)
-            return wire.json_response(body[: len(body) // 2])
+            return json_response(body[: len(body) // 2])
 
         self._plan(times, "page", session_id, first_half)
 
@@ -99,15 +78,6 @@ class Faults:
         """Send a page with no Events, whatever the log holds."""
         body = wire.page(self._cloud.events_key, [], has_more)
         self.fail(times, status=200, body=body, route="page", session_id=session_id)
-
-    def take(self, route: Route, session_id: str | None) -> Answer | None:
-        """Use up the first failure that is planned for such a request."""
-        for planned in self._planned:
-            if planned.route in (None, route) and planned.session_id in (None, session_id):
-                planned.times -= 1
-                self._planned = [each for each in self._planned if each.times]
-                return planned.answer
-        return None
 
     def cut_streams(self, *, mid_message: bool = False, route: Route | None = None) -> None:
         """Drop the connections with no `retry:`, optionally after an `id` and part of its data."""
@@ -156,12 +126,6 @@ class Faults:
         del self._cloud.sessions[session_id]
         for stream in self._cloud.readers(session_id):
             stream.end()
-
-    def _plan(
-        self, times: int, route: Route | None, session_id: str | None, answer: Answer
-    ) -> None:
-        if times > 0:
-            self._planned.append(_Planned(times, route, session_id, answer))
 
     def _streams(self, route: Route | None) -> list[Stream]:
         return [

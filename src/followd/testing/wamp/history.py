@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from functools import cached_property
 from random import Random
 
+from followd.testing.simulation.encoding import encode, timestamp
+
 from . import wire
 from .sessions import Session
 
@@ -55,11 +57,11 @@ class History:
 
     def _template(self, session: Session) -> bytes:
         """An envelope with holes for id, sequence and text: far cheaper than encoding each one."""
-        created_at = wire.timestamp(datetime.fromtimestamp(session.appended_at, UTC))
+        created_at = timestamp(datetime.fromtimestamp(session.appended_at, UTC))
         envelope = wire.envelope(
             "%b", "wamp.run.progress", created_at, "%d", session.id, self.new_id(), {"text": "%b"}
         )
-        return wire.encode(envelope).replace(b'"%d"', b"%d")
+        return encode(envelope).replace(b'"%d"', b"%d")
 
     def _uuid(self) -> bytes:
         """Version 4, at a fraction of the cost of `uuid.UUID`."""

@@ -7,6 +7,8 @@ from functools import partial
 
 from aiohttp import web
 
+from followd.testing.simulation.encoding import encode, json_response
+
 from . import wire
 from .cloud import Cloud, watermark
 from .faults import Faults
@@ -91,7 +93,7 @@ class Routes:
     def _serve_json(self, route: Route, request: web.Request, body: bytes) -> web.Response:
         session = self._session(request)
         if route == "page":
-            return wire.json_response(self._page(request, session))
+            return json_response(self._page(request, session))
         if route == "run":
             record = session.runs.get(request.match_info["run"])
             if record is None:
@@ -100,7 +102,7 @@ class Routes:
             record = {"interactions": list(session.interactions.values())}  # The key is invented.
         else:
             record = self._decide(session, request.match_info["interaction"], body)
-        return wire.json_response(wire.encode(record))
+        return json_response(encode(record))
 
     def _page(self, request: web.Request, session: Session) -> bytes:
         # Invented: the defaults, and that a `limit` above the guide's 100 is refused.

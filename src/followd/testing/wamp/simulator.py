@@ -1,11 +1,13 @@
 """What a test holds: start the server, append Events, look at what happened."""
 
 import json
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any
 
 from aiohttp import web
+
+from followd.testing.simulation.encoding import encode, timestamp
+from followd.testing.simulation.server import SimulatedServer
 
 from . import wire
 from .cloud import Cloud
@@ -16,7 +18,7 @@ from .routes import Routes
 from .sessions import Decision
 
 
-class WampSimulator:
+class WampSimulator(SimulatedServer):
     """A WAMP Cloud on the loopback interface. Call it from the event loop that it runs on.
 
         async with WampSimulator() as cloud:
@@ -38,41 +40,18 @@ class WampSimulator:
     ) -> None:
         self._cloud = Cloud(limits or Limits(), token, events_key, seed)
         self._history = History(seed)
-        self._runner: web.AppRunner | None = None
-        self.port = port
+        super().__init__(port, self._cloud.watchers)
         self.stats = self._cloud.stats
         self.faults = Faults(self._cloud)
 
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.stop()
-
-    async def start(self) -> None:
-        """Listen. After `stop`, this resumes on the same port with the same logs."""
-        self._runner = web.AppRunner(
-            Routes(self._cloud, self.faults).application(),
-            access_log=None,
-            handler_cancellation=True,  # Frees a stream's place as soon as its reader leaves.
-            shutdown_timeout=0.1,
-        )
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
-        self.port = self._runner.addresses[0][1]
+    def _application(self) -> web.Application:
+        return Routes(self._cloud, self.faults).application()
 
     async def stop(self) -> None:
         """Cut every stream and refuse connections."""
         for stream in self._cloud.streams():
             stream.abort()
-        if runner := self._runner:
-            self._runner = None
-            await runner.cleanup()
-
-    @property
-    def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        await super().stop()
 
     @property
     def limits(self) -> Limits:
@@ -143,13 +122,13 @@ class WampSimulator:
         envelope = wire.envelope(
             self._history.new_id(),
             type,
-            wire.timestamp(time or datetime.now(UTC).replace(microsecond=0)),
+            timestamp(time or datetime.now(UTC).replace(microsecond=0)),
             session.head + 1,
             session_id,
             run_id,
             {} if data is None else data,
         )
-        self._cloud.append(session, wire.encode(envelope), notice)
+        self._cloud.append(session, encode(envelope), notice)
         return envelope
 
     def append_raw(self, session_id: str, text: bytes, *, notice: bool = True) -> int:
@@ -187,7 +166,3 @@ class WampSimulator:
     def close_interaction(self, session_id: str, interaction_id: str) -> None:
         """Take it off the open list. The guide names no Event for this, so none is appended."""
         del self._cloud.sessions[session_id].interactions[interaction_id]
-
-    async def until(self, predicate: Callable[[], object]) -> None:
-        """Return once it holds, checking after each request and as streams open and close."""
-        await self._cloud.watchers.until(predicate)

@@ -1,55 +1,19 @@
-"""What the simulator has seen, and waiting for it."""
+"""What the simulator has seen."""
 
-import asyncio
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+from followd.testing.simulation.watching import Traffic
 
 Route = Literal["page", "stream", "notices", "interactions", "run", "decision"]
 
 
 @dataclass
-class Stats:
-    by_route: Counter[Route] = field(default_factory=Counter)
-    """Requests of each kind, whether served or refused."""
+class Stats(Traffic[Route]):
     throttled: int = 0
     """Requests that the rate limit answered with 429."""
     unauthorized: int = 0
     streams_refused: int = 0
     """Opens refused by the credential's or the process's cap."""
     slow_readers_closed: int = 0
-    open_streams: int = 0
-    """Streams of both kinds."""
     peak_streams: int = 0
-
-    @property
-    def requests(self) -> int:
-        return self.by_route.total()
-
-
-class Watchers:
-    """Predicates that are checked at the moment of a change, so a brief state is not missed."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[asyncio.Future[None], Callable[[], object]] = {}
-
-    async def until(self, predicate: Callable[[], object]) -> None:
-        if predicate():
-            return
-        holds = asyncio.get_running_loop().create_future()
-        self._waiting[holds] = predicate
-        try:
-            await holds
-        finally:
-            del self._waiting[holds]
-
-    def check(self) -> None:
-        for holds, predicate in self._waiting.items():
-            if holds.done():
-                continue
-            try:
-                if predicate():
-                    holds.set_result(None)
-            except Exception as error:  # Belongs to the waiting test, not to the request.
-                holds.set_exception(error)

@@ -1,24 +1,11 @@
 """The bytes that the Cloud sends."""
 
-import json
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from aiohttp import web
+from followd.testing.simulation.encoding import encode, json_response, timestamp
 
 KEEP_ALIVE = b": keep-alive\n\n"
-
-# ASCII output lets tests send NUL and lone surrogates, as a JavaScript server would.
-_encoder = json.JSONEncoder(separators=(",", ":"), ensure_ascii=True)
-
-
-def encode(value: Any) -> bytes:
-    return _encoder.encode(value).encode()
-
-
-def timestamp(moment: datetime, precision: str = "auto") -> str:
-    return moment.astimezone(UTC).isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def envelope(
@@ -58,12 +45,6 @@ def retry(milliseconds: int) -> bytes:
 def page(key: str, events: list[bytes], has_more: bool) -> bytes:
     """Invented: the guide names `hasMore`, but not the key of the array."""
     return b'{%b:[%b],"hasMore":%b}' % (encode(key), b",".join(events), encode(has_more))
-
-
-def json_response(
-    body: bytes, status: int = 200, headers: Mapping[str, str] | None = None
-) -> web.Response:
-    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
 def error_body(code: str) -> bytes:

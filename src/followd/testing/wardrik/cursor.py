@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from followd.testing.wardrik.envelope import encode
+from followd.testing.simulation.encoding import encode
 from followd.testing.wardrik.errors import Refusal
 
 LogKey = tuple[str | None, str | None]  # Agent and conversation.

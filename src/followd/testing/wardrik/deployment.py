@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from followd.testing.wardrik.envelope import Envelope, encode, new_run_id
+from followd.testing.simulation.encoding import encode
+from followd.testing.wardrik.envelope import Envelope, new_run_id
 from followd.testing.wardrik.log import Entry, Log
 
 # Told of each event as it happens: its log, and for a live event, which no log keeps, the event.
@@ -110,7 +111,8 @@ class Deployment:
     def fill(self, agents: int, events: int, size: int = 500) -> list[str]:
         """Add day-old agents and return their ids.
 
-        Each has `events` events: its `agent.started`, then messages of `size` characters.
+        Each has `events` events: its `agent.started`, then messages of `size` bytes. A message
+        with no text already takes about 600.
         """
         if events < 1:
             raise ValueError("an agent has at least one event, its agent.started")
@@ -118,8 +120,11 @@ class Deployment:
         yesterday = datetime.now(UTC) - timedelta(days=1)
         for agent in ids:
             self.define(agent, time=yesterday)
+            log = self._open_log(agent, None)
+            bare = log.envelope(_MESSAGE, _message(""), sequence=1, time=yesterday)
+            room = max(size - len(encode(bare)), 0)
             for _ in range(events - 1):
-                self.append(agent, data=_message(secrets.token_hex(size // 2)), time=yesterday)
+                log.append(_MESSAGE, _message(secrets.token_hex(room)[:room]), time=yesterday)
         return ids
 
     def log(self, agent: str, conversation: str | None = None) -> list[Any]:

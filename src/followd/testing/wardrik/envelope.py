@@ -1,12 +1,13 @@
 """Wardrik's CloudEvents envelope."""
 
-import json
 import re
 import secrets
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
+
+from followd.testing.simulation.encoding import timestamp
 
 Envelope = dict[str, Any]
 
@@ -24,10 +25,6 @@ _SUBJECTS = {
 
 def new_run_id() -> str:
     return secrets.token_hex(16)
-
-
-def encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def dig(value: Any, *path: str) -> Any:
@@ -58,14 +55,14 @@ def make_envelope(
         stated = dig(data, "run", "id")
         run_id = run_id or (stated if _is_trace_id(stated) else new_run_id())
         data = {"run": {"id": run_id}, **data}
-    time = (time or datetime.now(UTC)).astimezone(UTC)
+    time = time or datetime.now(UTC)
     attributes = {
         "specversion": "1.0",
         "id": _uuid7(time),
         "source": f"{_DEPLOYMENT}/audit" if agent is None else f"{_DEPLOYMENT}/agents/{agent}",
         "type": type,
         "subject": _subject(family, data, agent),
-        "time": time.isoformat().replace("+00:00", "Z"),
+        "time": timestamp(time),
         "datacontenttype": "application/json",
         "dataschema": f"urn:wardrik:schema:v1:{name}",
         "sequence": None if sequence is None else f"{sequence:012}",

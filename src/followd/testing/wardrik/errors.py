@@ -1,6 +1,6 @@
 """How Wardrik says no."""
 
-from followd.testing.wardrik.envelope import encode
+from followd.testing.simulation.encoding import encode
 
 _TYPES = {
     400: "invalid_request",

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from followd.testing.wardrik.envelope import Envelope, encode, make_envelope
+from followd.testing.simulation.encoding import encode
+from followd.testing.wardrik.envelope import Envelope, make_envelope
 
 DROPPED = "wardrik.events.dropped"
 

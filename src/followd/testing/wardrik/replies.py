@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
+from followd.testing.simulation.encoding import encode
 from followd.testing.wardrik.call import Call
 from followd.testing.wardrik.cursor import (
     LogKey,
@@ -13,7 +14,6 @@ from followd.testing.wardrik.cursor import (
     write_bookmark,
 )
 from followd.testing.wardrik.deployment import Agent
-from followd.testing.wardrik.envelope import encode
 from followd.testing.wardrik.log import Entry, Log
 
 _DEFAULT_LIMIT = 100

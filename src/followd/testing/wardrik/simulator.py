@@ -1,44 +1,28 @@
 """A Wardrik deployment behind a real HTTP server."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from aiohttp import web
 
+from followd.testing.simulation.encoding import encode, json_response
+from followd.testing.simulation.server import SimulatedServer
+from followd.testing.simulation.watching import Traffic, Watchers
 from followd.testing.wardrik import replies
 from followd.testing.wardrik.call import Call, Route, parse_call
 from followd.testing.wardrik.cursor import LogKey, read_cursor, write_cursor
 from followd.testing.wardrik.decisions import decide, read_decisions
 from followd.testing.wardrik.deployment import Agent, Deployment
-from followd.testing.wardrik.envelope import encode
 from followd.testing.wardrik.errors import Refusal, error_body
-from followd.testing.wardrik.server import SimulatedServer
+from followd.testing.wardrik.faults import Faults
 from followd.testing.wardrik.stream import Stream
 
 Verb = Literal["read", "events", "decide", "audit"]
 
 _MAX_LINE_BYTES = 10_000
-_JSON = "application/json"
-
-
-@dataclass
-class Stats:
-    requests: Counter[Route] = field(default_factory=Counter)  # Refused ones included.
-    open_streams: int = 0
-
-
-@dataclass
-class _Fault:
-    times: int
-    route: Route | None
-    agent: str | None
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
+_UNREACHABLE_LINE_BYTES = 2**22  # For aiohttp, whose own refusal would be a 400.
 
 
 class WardrikSimulator(Deployment, SimulatedServer):
@@ -59,52 +43,28 @@ class WardrikSimulator(Deployment, SimulatedServer):
         port: int = 0,
     ) -> None:
         Deployment.__init__(self)
-        SimulatedServer.__init__(self, port)
+        SimulatedServer.__init__(self, port, Watchers())
         self.token = token
         self.verbs = set(verbs)
         self.reaches_deployment = reaches_deployment
         self.keepalive = keepalive
-        self.stats = Stats()
+        self.stats = Traffic[Route]()
         # Each decision that took effect, as it was sent, plus its `agent` and `conversation`.
         self.decisions: list[dict[str, str | None]] = []
         self._prefix = f"/{prefix.strip('/')}".rstrip("/")
         self._streams: set[Stream] = set()
-        self._faults: list[_Fault] = []
-        self._cursors_to_garble = 0
+        self.faults = Faults(self._streams)
 
     @property
     def url(self) -> str:
         """The value for WARDRIK_API."""
-        return self.origin + self._prefix
+        return super().url + self._prefix
 
-    def fail_next(
-        self,
-        times: int = 1,
-        *,
-        status: int = 503,
-        route: Route | None = None,
-        agent: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        body: bytes | None = None,
-    ) -> None:
-        """Give this reply to the next requests, or only to those of `route` or naming `agent`."""
-        body = error_body(status, "a simulated fault") if body is None else body
-        self._faults.append(_Fault(times, route, agent, status, headers or {}, body))
-
-    def garble_cursors(self, times: int = 1) -> None:
-        """Hand out the next cursors in a layout that no client knows."""
-        self._cursors_to_garble = times
-
-    def cut_streams(self) -> None:
-        """Break the connection of each open stream."""
-        for stream in self._streams:
-            if stream.request.transport:
-                stream.request.transport.abort()
-
-    def silence_streams(self) -> None:
-        """Leave the open streams connected, never to send another byte."""
-        for stream in self._streams:
-            stream.silent = True
+    def _application(self) -> web.Application:
+        limits = dict.fromkeys(["max_line_size", "max_field_size"], _UNREACHABLE_LINE_BYTES)
+        application = web.Application(handler_args=limits)
+        application.router.add_route("*", "/{path:(?s:.*)}", self._respond)
+        return application
 
     async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
         # The web server refuses these before Wardrik sees them, hence no JSON.
@@ -114,28 +74,21 @@ class WardrikSimulator(Deployment, SimulatedServer):
             return web.Response(status=431)
         try:
             call = parse_call(request, self._prefix)
-            self.stats.requests[call.route] += 1
-            if fault := self._take_fault(call):
-                headers = {"Content-Type": _JSON, **fault.headers}
-                return web.Response(status=fault.status, headers=headers, body=fault.body)
+            self.stats.by_route[call.route] += 1
+            if fault := self.faults.take(call.route, *call.agents):
+                return fault()
             if not self._has_valid_key(request):
                 raise Refusal(401, "the key is missing, unknown or expired")
             call.check_parameters()
             if call.route == "stream":
                 return await self._stream(call)
-            body = await self._decide(call) if call.route == "decisions" else self._read(call)
-            return web.Response(body=body, content_type=_JSON)
+            if call.route == "decisions":
+                return json_response(await self._decide(call))
+            return json_response(self._read(call))
         except Refusal as refusal:
-            body = error_body(refusal.status, str(refusal))
-            return web.Response(status=refusal.status, body=body, content_type=_JSON)
-
-    def _take_fault(self, call: Call) -> _Fault | None:
-        for fault in self._faults:
-            applies = fault.route in (None, call.route) and fault.agent in (None, *call.agents)
-            if fault.times and applies:
-                fault.times -= 1
-                return fault
-        return None
+            return json_response(error_body(refusal.status, str(refusal)), refusal.status)
+        finally:
+            self._watchers.check()
 
     def _has_valid_key(self, request: web.BaseRequest) -> bool:
         return request.headers.get("Authorization") == f"Bearer {self.token}"
@@ -177,10 +130,7 @@ class WardrikSimulator(Deployment, SimulatedServer):
         return permitted
 
     def _write_cursor(self, positions: Mapping[LogKey, int]) -> str:
-        if not self._cursors_to_garble:
-            return write_cursor(positions)
-        self._cursors_to_garble -= 1
-        return "v2." + write_cursor(positions)[::-1]
+        return self.faults.apply_to_cursor(write_cursor(positions))
 
     async def _decide(self, call: Call) -> bytes:
         try:
@@ -215,7 +165,7 @@ class WardrikSimulator(Deployment, SimulatedServer):
         try:
             with suppress(ConnectionError):
                 await stream.response.prepare(request)
-                self._wake_waiters()
+                self._watchers.check()
                 await stream.send(self.keepalive, lambda: self._has_valid_key(request))
         finally:
             stream.unsubscribe()

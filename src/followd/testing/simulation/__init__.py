@@ -1,0 +1,1 @@
+"""What the simulators of all sources have in common."""
