@@ -40,6 +40,7 @@ async def frame(stream):
 class Client:
     def __init__(self, wardrik, session):
         self.wardrik, self.session = wardrik, session
+        self.streams = []
         self.key = {"Authorization": f"Bearer {wardrik.token}"}
 
     async def send(self, path, method="GET", headers=None, **options):
@@ -59,6 +60,7 @@ class Client:
     async def stream(self, path, headers=None):
         response = await self.send(path, headers={"Accept": "text/event-stream", **(headers or {})})
         assert response.content_type == "text/event-stream"
+        self.streams.append(response)
         return response
 
     async def head(self, query):
@@ -83,7 +85,10 @@ async def wardrik():
 @pytest.fixture
 async def client(wardrik):
     async with aiohttp.ClientSession() as session:
-        yield Client(wardrik, session)
+        client = Client(wardrik, session)
+        yield client
+        for stream in client.streams:
+            stream.close()
 
 
 async def test_envelope(wardrik, client):

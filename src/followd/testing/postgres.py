@@ -132,6 +132,9 @@ class EmbeddedPostgres:
                         with suppress(ProcessLookupError):
                             os.kill(postmaster.pid, mode)
                     self._wait("stop", lambda: not self._files.has_live_processes())
+        self._reap()
+
+    def _reap(self) -> None:
         if self._child:
             self._child.wait()
             self._child = None
@@ -148,6 +151,7 @@ class EmbeddedPostgres:
         return self._serving_port()
 
     def _launch(self) -> int:
+        self._reap()
         files = self._files
         account = Account.for_data(files.data)
         account.require_access(self.folder)
