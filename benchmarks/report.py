@@ -1,0 +1,136 @@
+"""Judging measurements against targets, and the table that shows it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .follower import FOLLOWD
+from .measurement import Measurement, Results
+
+MEMORY_LIMIT_MB = 200
+
+_RATES = ("rate", "backfill")
+_COUNTS = ("fetches", "neighbour refused")
+_HEADER = (
+    "Workload", "Measure", "followd", "Compared with", "Ratio", "Target", "Met", "429s", "Peak RSS"
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Figure:
+    of: str
+    value: float
+    is_lower_bound: bool = False
+    refused: int | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    """A ratio above 1 favours followd. `met` also requires no 429 and the memory limit."""
+
+    workload: str
+    measure: str
+    followd: Figure | None
+    rival: Figure | None
+    ratio: float | None
+    target: str
+    met: bool | None
+    peak_rss_mb: float | None
+
+
+def compare(
+    workload: str,
+    measure: str,
+    results: Results,
+    target: float | None,
+    rival: Figure | None = None,
+) -> Row:
+    """followd against the better baseline, or against `rival`."""
+    ours = figure(results, measure)
+    rival = rival or _better_baseline(results, measure)
+    ratio = reached = None
+    if ours and rival:
+        ratio = ours.value / rival.value if measure in _RATES else rival.value / ours.value
+    if target is None:
+        reached = True
+    elif ratio is not None:
+        reached = ratio >= target
+    text = "none" if target is None else f"{target:.3g}x"
+    return _row(workload, measure, results, rival, ratio, text, reached)
+
+
+def at_most(workload: str, measure: str, results: Results, limit: float) -> Row:
+    """followd against a fixed limit."""
+    ours = figure(results, measure)
+    reached = None if ours is None else ours.value <= limit
+    text = f"at most {_quantity(measure, limit)}"
+    return _row(workload, measure, results, _better_baseline(results, measure), None, text, reached)
+
+
+def figure(results: Results, measure: str, follower: str = FOLLOWD) -> Figure | None:
+    if (measurement := results.get(follower)) is None:
+        return None
+    is_lower_bound = measurement.cut_short and measure not in _RATES
+    return Figure(follower, measurement.figures[measure], is_lower_bound, measurement.refused)
+
+
+def table(rows: Iterable[Row]) -> str:
+    lines = [_HEADER, ["---"] * len(_HEADER), *map(_cells, rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _better_baseline(results: Results, measure: str) -> Figure | None:
+    figures = [figure(results, measure, name) for name in results if name != FOLLOWD]
+    best = max if measure in _RATES else min
+    return best(filter(None, figures), key=lambda each: each.value, default=None)
+
+
+def _row(
+    workload: str,
+    measure: str,
+    results: Results,
+    rival: Figure | None,
+    ratio: float | None,
+    target: str,
+    reached: bool | None,
+) -> Row:
+    ours = results.get(FOLLOWD)
+    if ours is None:
+        return Row(workload, measure, None, rival, None, target, None, None)
+    met = _within_bounds(ours) and reached
+    ours_figure = figure(results, measure)
+    return Row(workload, measure, ours_figure, rival, ratio, target, met, ours.peak_rss_mb)
+
+
+def _within_bounds(ours: Measurement) -> bool:
+    return not ours.refused and not ours.cut_short and ours.peak_rss_mb < MEMORY_LIMIT_MB
+
+
+def _cells(row: Row) -> list[str]:
+    def shown(figure: Figure) -> str:
+        return ("> " if figure.is_lower_bound else "") + _quantity(row.measure, figure.value)
+
+    ours, rival = row.followd, row.rival
+    refusals = str(ours.refused) if ours else "-"
+    if rival and rival.refused is not None:
+        refusals += f" ({rival.of} {rival.refused:,})"
+    return [
+        row.workload,
+        row.measure,
+        shown(ours) if ours else "-",
+        f"{rival.of} {shown(rival)}" if rival else "-",
+        "-" if row.ratio is None else f"{row.ratio:,.{2 if row.ratio < 10 else 0}f}x",
+        row.target,
+        {True: "yes", False: "**no**", None: "-"}[row.met],
+        refusals,
+        "-" if row.peak_rss_mb is None else f"{row.peak_rss_mb:.0f} MB",
+    ]
+
+
+def _quantity(measure: str, value: float) -> str:
+    if measure in _RATES:
+        return f"{value:,.0f} Events/s"
+    if measure in _COUNTS:
+        return f"{value:,.0f}"
+    if measure == "idle CPU":
+        return f"{value:.2g}%"
+    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"
