@@ -82,12 +82,13 @@ async def replay(entrant: Entrant, backlog: Backlog) -> Measurement:
     async with (
         simulate(DOCUMENTED, backlog, port) as cloud,
         open_ledger(entrant.dsn, added) as ledger,
+        open_ledger(entrant.dsn, BATCH + added) as both,
     ):
         async with running(entrant, cloud, BATCH + added) as follower:
             rows = backlog.sessions * backlog.events
             await asyncio.wait_for(ledger.wait_for_rows(rows), _CATCH_UP_SECONDS)
             started_at = follower.lifespan_started_at()
-        await ledger.verify(_heads(cloud))
+        await both.verify(_heads(cloud))
         rate = await ledger.events_per_second(since=started_at)
         return _measurement({"rate": rate}, cloud, follower)
 

@@ -23,7 +23,7 @@ LIVE = Traffic(30, warm_up=10, window=20)
 CROWD = Traffic(200, warm_up=25, window=30)
 BACKFILL = Backlog(5_000, 20)
 
-# With a commit for each Event it would take minutes, at a rate that is steady from the start.
+# The guide's loop is stopped early: it would take minutes, at a rate that is steady throughout.
 unlimited = partial(trials.throughput, limits=UNLIMITED, stop_after={"guide": 3})
 
 
