@@ -1,5 +1,25 @@
 """Exceptions that cross followd's public surface."""
 
+import math
+
 
 class FollowdError(Exception):
     """Something the user can mend. The message names cause and remedy, and holds no secret."""
+
+
+class Skip(Exception):
+    """Raise from a handler to pass over this Event, on record. The call's writes roll back."""
+
+    def __init__(self, reason: str = "skipped by the handler") -> None:
+        super().__init__(reason)
+        self.reason = str(reason)
+
+
+class RetryAfter(Exception):
+    """Raise from a handler to get this Event again after `seconds`. Its log waits meanwhile."""
+
+    def __init__(self, seconds: float) -> None:
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"RetryAfter takes a number of seconds from 0 up, not {seconds!r}")
+        super().__init__(f"the handler asked to wait {seconds:g} s")
+        self.seconds = seconds

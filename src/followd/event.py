@@ -1,0 +1,115 @@
+"""The Event that handlers see, the form in which it is stored, and word that one exists."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+
+class Record(
+    msgspec.Struct,
+    gc=False,
+    omit_defaults=True,
+    # These keys are the stored format: the `events` view reads them too.
+    rename={
+        "sequence": "s",
+        "id": "i",
+        "type": "t",
+        "time": "at",
+        "envelope": "e",
+        "run_id": "r",
+        "outcome": "o",
+        "verbatim": "v",
+        "marks_loss": "l",
+    },
+):
+    """An Event as it is stored, in terms that no longer depend on its source."""
+
+    sequence: int
+    id: str
+    type: str
+    time: datetime
+    envelope: msgspec.Raw
+    """The envelope's JSON, with what Postgres refuses replaced by U+FFFD."""
+    run_id: str | None = None
+    outcome: str | None = None
+    verbatim: str | None = None
+    """The envelope's JSON as it was sent, if `envelope` had to differ."""
+    marks_loss: bool = False
+    """It stands in for the Events up to `sequence`, which the source no longer has."""
+
+
+class Notice(NamedTuple):
+    """A source's word that a log has reached at least `head`."""
+
+    address: str
+    head: int
+    moved_at: datetime | None = None
+    live: bool = True
+    """It is news, to be served before backfill."""
+    exact: bool = False
+    """`head` is the log's true end."""
+    doubt: bool = False
+    """The log may have been rewound, so read it even if it seems caught up."""
+
+
+class _Payload(msgspec.Struct):
+    data: Any = {}
+
+
+_decode_payload = msgspec.json.Decoder(_Payload).decode
+_decode_records = msgspec.json.Decoder(list[Record]).decode
+
+
+class Event(msgspec.Struct, frozen=True, dict=True):
+    """One entry of a log. `log_id` and `sequence` identify it."""
+
+    source: str
+    """`"wamp"` or `"wardrik"`."""
+    log_id: str
+    sequence: int
+    id: str
+    type: str
+    time: datetime
+    run_id: str | None
+    outcome: str | None
+    """How the Run ended, such as `"completed"`; None unless this Event ends a Run."""
+    _record: Record
+
+    @cached_property
+    def data(self) -> Any:
+        """The payload. Postgres always accepts it: NUL and lone surrogates are U+FFFD."""
+        return _decode_payload(self._record.envelope).data
+
+    @cached_property
+    def raw(self) -> dict[str, Any]:
+        """The whole envelope, with every field and character as it was sent."""
+        envelope: dict[str, Any] = json.loads(self._record.verbatim or bytes(self._record.envelope))
+        return envelope
+
+    def __hash__(self) -> int:
+        return hash((self.log_id, self.sequence))
+
+    def __repr__(self) -> str:
+        # No payload, because a repr ends up in logs.
+        return f"<Event {self.type!r} at {self.sequence} of {self.log_id!r}>"
+
+
+def pack(records: Sequence[Record]) -> bytes:
+    """The body of a stored page."""
+    return msgspec.json.encode(records)
+
+
+def unpack(source: str, log_id: str, body: bytes) -> list[Event]:
+    """The Events of a stored page."""
+    return [
+        Event(source, log_id, r.sequence, r.id, r.type, r.time, r.run_id, r.outcome, r)
+        for r in _decode_records(body)
+    ]
+
+
+def record_of(event: Event) -> Record:
+    return event._record

@@ -1,0 +1,110 @@
+"""What a user declares about a handler."""
+
+import fnmatch
+import inspect
+import math
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal, TypedDict
+
+from followd.errors import FollowdError
+
+Kind = Literal["handler", "batch_handler", "listener"]
+Start = Literal["beginning", "now"] | datetime
+
+SOURCES = ("wamp", "wardrik")
+BUILTIN_PREFIX = "followd."
+RUNS_HANDLER = f"{BUILTIN_PREFIX}runs"
+_NAME = re.compile(r"\w[\w.:/@ -]{0,99}")
+_PARAMETERS = {
+    "handler": ("event", "tx"),
+    "batch_handler": ("events", "tx"),
+    "listener": ("event",),
+}
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `handler`, `batch_handler` and `listener`."""
+
+    types: str | Sequence[str] | None
+    source: str | None
+    start: Start
+    after: str | None
+    version: int
+    timeout: float
+    concurrency: int
+    max_events: int
+
+
+@dataclass
+class Handler:
+    """A user's function with its options, checked."""
+
+    name: str
+    kind: Kind
+    function: Callable[..., Awaitable[object]]
+    types: str | Sequence[str] | None = None
+    source: str | None = None
+    start: Start = "beginning"
+    after: str | None = None
+    version: int = 0
+    timeout: float = 30.0
+    concurrency: int = 4
+    max_events: int = 5000
+    globs: list[str] = field(init=False)
+    wants_type: Callable[[str], object] = field(init=False)
+
+    def __post_init__(self) -> None:
+        types = "*" if self.types is None else self.types
+        self.globs = [types] if isinstance(types, str) else list(types)
+        self._check()
+        self.wants_type = re.compile("|".join(map(fnmatch.translate, self.globs))).match
+
+    def _check(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise FollowdError(
+                f"a {self.kind} needs a name of up to 100 letters, digits and punctuation, "
+                f'as in @app.{self.kind}("billing"); got {self.name!r}'
+            )
+        parameters = _PARAMETERS[self.kind]
+        aware = isinstance(self.start, datetime) and self.start.tzinfo is not None
+        rules = {
+            f"it must be `async def` and take ({', '.join(parameters)})": is_async_of(
+                self.function, len(parameters)
+            ),
+            "`types` must be a glob or a list of globs, and not empty": (
+                self.globs and all(glob and isinstance(glob, str) for glob in self.globs)
+            ),
+            f"`source` must be one of {', '.join(SOURCES)}": self.source in (None, *SOURCES),
+            '`start` must be "beginning", "now" or a datetime with a time zone': (
+                aware or self.start in ("beginning", "now")
+            ),
+            "`after` must be another handler's name": (
+                isinstance(self.after, str | None) and self.after != self.name
+            ),
+            "`version` must be a whole number from 0 up": _is_count(self.version, 0),
+            "`timeout` must be a positive number of seconds": (
+                isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
+            ),
+            "`concurrency` must be a whole number from 1 up": _is_count(self.concurrency, 1),
+            "`max_events` must be a whole number from 1 up": _is_count(self.max_events, 1),
+        }
+        for rule, kept in rules.items():
+            if not kept:
+                raise FollowdError(f"{self.kind} {self.name!r}: {rule}")
+
+
+def is_async_of(function: Callable[..., object], arguments: int) -> bool:
+    """Whether `function` is asynchronous and can be called with that many arguments."""
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    forms = (function, inspect.unwrap(function), type(function).__call__)
+    return any(map(inspect.iscoroutinefunction, forms))
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and least <= value < 2**31

@@ -1,0 +1,76 @@
+"""Making text from Events, servers and exceptions safe to show or store."""
+
+import difflib
+import re
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+@")
+_PLUMBING = (
+    "asyncio",
+    "asyncpg",
+    "contextlib",
+    "importlib",
+    "sqlalchemy",
+    "followd.dispatch.calls",
+)
+_secrets: dict[str, None] = {}
+_SECRETS_KEPT = 32
+_SHORTEST_SECRET = 8  # Masking anything shorter would garble ordinary words.
+
+
+def keep_secret(secret: str) -> None:
+    """Have `printable` mask this text from now on."""
+    if len(secret) >= _SHORTEST_SECRET:
+        _secrets.pop(secret, None)
+        _secrets[secret] = None
+        if len(_secrets) > _SECRETS_KEPT:
+            del _secrets[next(iter(_secrets))]
+
+
+def printable(text: str, limit: int = 500) -> str:
+    """One line of bounded length, with secrets masked and control characters escaped."""
+    for secret in _secrets:
+        text = text.replace(secret, "***")
+    text = _URL_PASSWORD.sub(r"\1***@", " ".join(text[: 2 * limit].split()))
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    return shown if len(text) <= limit else f"{shown}…"
+
+
+def describe(error: BaseException) -> str:
+    """The error's class and message. The message may quote an Event: keep it out of logs."""
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def explain(error: BaseException) -> str:
+    """`describe`, and the line of the user's code that raised."""
+    frames = [name for module, name in _frames(error) if not module.startswith("followd")]
+    return f"{describe(error)} (at {frames[-1]})" if frames else describe(error)
+
+
+def locate(error: BaseException) -> str:
+    """The error's class and innermost frames. It has no values in it, so it is safe to log."""
+    if isinstance(error, BaseExceptionGroup):
+        return locate(error.exceptions[0])
+    where = " < ".join(name for _, name in reversed(_frames(error)[-3:]))
+    return f"{type(error).__name__} at {where}" if where else type(error).__name__
+
+
+def _frames(error: BaseException) -> list[tuple[str, str]]:
+    """The module and the place of each frame, outermost first, without those of plumbing."""
+    return [
+        (module, f"{Path(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}")
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not (module := str(frame.f_globals.get("__name__"))).startswith(_PLUMBING)
+    ]
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A clause that suggests the name most like a mistyped one, if there is any."""
+    matches = difflib.get_close_matches(name, list(names), n=1, cutoff=0.4)
+    return f"; did you mean {printable(matches[0])!r}?" if matches else ""
