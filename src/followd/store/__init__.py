@@ -1,0 +1,1 @@
+"""The engine's SQL. Nothing here speaks HTTP."""

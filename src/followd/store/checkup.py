@@ -1,0 +1,75 @@
+"""What `followd doctor` checks of the database."""
+
+import time
+from collections.abc import AsyncIterator
+
+from followd.errors import FollowdError
+from followd.finding import Finding
+from followd.store.database import Database
+from followd.store.figures import read_figures
+from followd.store.migrate import LATEST, require_current, schema_version
+
+OWN_CONNECTIONS = 11
+"""What a replica may open besides those of the user's handlers."""
+
+_FACTS = """
+SELECT current_setting('server_version') AS version,
+       current_setting('fsync') = 'on'
+           AND current_setting('synchronous_commit') <> 'off' AS durable,
+       current_setting('autovacuum') = 'on' AS autovacuum,
+       current_setting('max_connections')::integer AS max_connections,
+       $1::name = ANY (current_schemas(false)) OR $1 = current_user AS on_search_path,
+       coalesce((SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = $1),
+                has_database_privilege(current_database(), 'CREATE')) AS may_migrate,
+       abs(date_part('epoch', clock_timestamp()) - $2) AS skew
+"""
+
+
+async def check_database(
+    database: Database, handler_connections: int, *, migrates: bool
+) -> AsyncIterator[Finding]:
+    await database.fetch("SELECT")  # Connect first, so that only the query is timed.
+    (facts,) = await database.fetch(_FACTS, database.schema, time.time())
+    route = (
+        "through a pooler, so other replicas hear of work by polling"
+        if database.pooled
+        else "directly"
+    )
+    yield Finding("ok", f"Postgres {facts['version'].split()[0]} is writable, and reached {route}")
+
+    connections = OWN_CONNECTIONS + handler_connections
+    warnings = {
+        "fsync or synchronous_commit is off, so a crash can undo commits; turn both on": (
+            not facts["durable"]
+        ),
+        "autovacuum is off, so followd's queue will bloat; turn it on": not facts["autovacuum"],
+        f"a replica may open {connections} connections, and max_connections is "
+        f"{facts['max_connections']}; raise it, or lower the handlers' `concurrency`": (
+            2 * connections > facts["max_connections"] and not database.pooled
+        ),
+        f"the schema {database.schema!r} is on this role's search_path, so a handler's `runs` or "
+        "`events` means followd's; qualify your tables, or name the role differently": (
+            facts["on_search_path"]
+        ),
+        f"this clock and Postgres's differ by {facts['skew']:.0f} s; run NTP on both": (
+            facts["skew"] > 5
+        ),
+    }
+    for text, applies in warnings.items():
+        if applies:
+            yield Finding("warn", text)
+
+    if migrates and await schema_version(database) < LATEST:
+        if not facts["may_migrate"]:
+            raise FollowdError(
+                "this role may not create followd's schema; have an administrator run: "
+                f'CREATE SCHEMA "{database.schema}" AUTHORIZATION <this role>'
+            )
+        yield Finding("ok", f"`followd run` will create or upgrade the schema {database.schema!r}")
+        return
+    await require_current(database)
+    yield Finding("ok", f"the schema {database.schema!r} is up to date")
+    figures = await read_figures(database)
+    stuck = sum(s.set_aside for s in figures.sources) + sum(h.failing for h in figures.handlers)
+    if stuck:
+        yield Finding("warn", f"logs that are set aside or failing: {stuck}; see `followd status`")

@@ -1,0 +1,302 @@
+"""What ingest reads and writes: heads, pages and the state of each log."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+import asyncpg
+
+from followd.event import Notice, Record, pack, unpack
+from followd.store.database import Database
+
+PAGE_BYTES = 256 * 1024
+"""Dispatch reads whole pages, so a larger fetch is stored as several."""
+
+LOGS_A_STORE = 1000
+"""Their tokens must fit the 8,000 bytes of one NOTIFY."""
+
+_LOG = "key, address, head, stored, last_id, live, doubted, check_due, accepted, trouble"
+
+
+class StoredLog(NamedTuple):
+    key: int
+    address: str
+    head: int
+    stored: int
+    last_id: str | None
+    live: bool
+    doubted: bool
+    check_due: bool
+    accepted: bool
+    trouble: str | None
+
+
+class NewPage(NamedTuple):
+    log: int
+    after: int
+    upto: int
+    events: int
+    last_id: str | None
+    newest: datetime
+    types: list[str]
+    live: bool
+    asks: bool
+    lost: int
+    body: bytes
+
+
+class Stored(NamedTuple):
+    refused: set[int]
+    """Logs that did not end where their page began, or are no longer open."""
+    to_check: set[int]
+    woken: list[int]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """How far a source's notices have been saved."""
+
+    watermark: str | None
+    sweep_age: float | None
+    """Seconds since the last whole sweep; None if one is owed."""
+
+
+def news_token(log_id: str) -> str:
+    """How a NOTIFY names a log: short, and safe to confuse, as it only prompts a look."""
+    address = log_id.partition("#")[0]
+    return f"{zlib.crc32(address.encode()) & 0xFFFFFF:x}"
+
+
+def split_by_size(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
+    start = size = 0
+    for end, record in enumerate(records, 1):
+        size += len(record.envelope)
+        if size >= PAGE_BYTES or end == len(records):
+            yield records[start:end]
+            start, size = end, 0
+
+
+def new_page(
+    log: int, after: int, records: Sequence[Record], live: bool, interaction_type: str | None
+) -> NewPage:
+    """A page of the records that follow `after`. Its first may stand for Events that are lost."""
+    first, last = records[0], records[-1]
+    types = {record.type for record in records}
+    return NewPage(
+        log=log,
+        after=after,
+        upto=last.sequence,
+        events=len(records),
+        last_id=None if last.marks_loss else last.id,
+        newest=max(record.time for record in records),
+        types=list(types),
+        live=live,
+        asks=interaction_type in types,
+        lost=first.sequence - after if first.marks_loss else 0,
+        body=pack(records),
+    )
+
+
+class Logs:
+    """The logs of one source."""
+
+    def __init__(self, database: Database, source: str) -> None:
+        self._db = database
+        self._source = source
+
+    async def checkpoint(self, origin: str) -> Checkpoint:
+        rows = await self._db.fetch(
+            "SELECT watermark, extract(epoch FROM now() - swept_at)::float8"
+            " FROM followd.sources WHERE name = $1 AND origin = $2",
+            self._source,
+            origin,
+        )
+        return Checkpoint(*rows[0]) if rows else Checkpoint(None, None)
+
+    async def addresses(self) -> list[str]:
+        rows = await self._db.fetch(
+            "SELECT address FROM followd.logs WHERE source = $1 AND state <> 'rewound'",
+            self._source,
+        )
+        return [row[0] for row in rows]
+
+    async def note_heads(self, notices: Sequence[Notice]) -> list[StoredLog]:
+        """Raise heads. Returns those of the logs that need a request."""
+        rows = await self._db.fetch(
+            f"SELECT {_LOG} FROM followd.note_heads($1, $2)", self._source, notices
+        )
+        return _stored_logs(rows)
+
+    async def note_heads_and_watermark(
+        self,
+        notices: Sequence[Notice],
+        *,
+        leader: str,
+        origin: str,
+        watermark: str | None,
+        swept: bool | None,
+    ) -> list[StoredLog]:
+        """`note_heads`, and in the same transaction the watermark that covers these notices.
+
+        `swept` is True when a sweep has ended, and False when one is owed.
+        """
+        rows = await self._db.fetch(
+            f"""
+            WITH saved AS (
+                UPDATE followd.sources SET
+                    watermark = coalesce($5, CASE WHEN origin = $4 THEN watermark END),
+                    swept_at = CASE WHEN $6 THEN now()
+                                    WHEN $6 IS NULL AND origin = $4 THEN swept_at END,
+                    origin = $4
+                WHERE name = $1 AND leader = $3)
+            SELECT {_LOG} FROM followd.note_heads($1, $2)
+            """,
+            self._source,
+            notices,
+            leader,
+            origin,
+            watermark,
+            swept,
+        )
+        return _stored_logs(rows)
+
+    async def pending(self, *, live: bool, excluding: Sequence[int], limit: int) -> list[StoredLog]:
+        """Logs that need a request, the most recently moved first."""
+        rows = await self._db.fetch(
+            f"""
+            SELECT {_LOG} FROM followd.logs
+            WHERE pending AND source = $1 AND live = $2 AND coalesce(retry_at <= now(), true)
+              AND key NOT IN (SELECT unnest($3::bigint[]))
+            ORDER BY moved_at DESC LIMIT $4
+            """,
+            self._source,
+            live,
+            excluding,
+            limit,
+        )
+        return _stored_logs(rows)
+
+    async def closed(self, logs: Sequence[int]) -> list[int]:
+        """Those of the logs that have been erased or rewound."""
+        rows = await self._db.fetch(
+            "SELECT key FROM followd.logs WHERE key = ANY ($1) AND state <> 'open'", logs
+        )
+        return [row[0] for row in rows]
+
+    async def store(self, pages: Sequence[NewPage], addresses: Iterable[str]) -> Stored:
+        """Append pages to the logs at these addresses: at most `LOGS_A_STORE` of them."""
+        ((refused, to_check, woken),) = await self._db.fetch(
+            "SELECT * FROM followd.store_pages($1, $2, $3)",
+            pages,
+            self._db.tag,
+            " ".join(map(news_token, addresses)),
+        )
+        return Stored(set(refused), set(to_check), woken)
+
+    async def confirm(self, log: int) -> None:
+        """The source has nothing that the log lacks."""
+        await self._db.fetch(
+            """
+            UPDATE followd.logs SET doubted = false, accepted = false,
+                trouble = NULL, troubled_since = NULL, retry_at = NULL
+            WHERE key = $1
+            """,
+            log,
+        )
+
+    async def set_aside(self, log: int, stored: int, reason: str) -> None:
+        """Leave the log alone for a while: the longer its trouble has lasted, the longer."""
+        await self._db.fetch(
+            """
+            UPDATE followd.logs SET
+                trouble = $3, accepted = accepted AND trouble = $3,
+                troubled_since = coalesce(troubled_since, now()),
+                retry_at = now() + least(greatest((now() - troubled_since) / 2, '5s'), '10min')
+            WHERE key = $1 AND stored = $2 AND state = 'open'
+            """,
+            log,
+            stored,
+            reason,
+        )
+
+    async def jump(self, log: int, stored: int, to: int, reason: str) -> None:
+        """Go on after `to`, on record, without the Events up to it."""
+        await self._db.fetch(
+            """
+            WITH jumped AS (
+                UPDATE followd.logs SET
+                    stored = $3, head = greatest(head, $3), last_id = NULL, accepted = false,
+                    doubted = false, trouble = NULL, troubled_since = NULL, retry_at = NULL
+                WHERE key = $1 AND stored = $2 AND state = 'open' RETURNING key)
+            INSERT INTO followd.omissions (log, kind, after, upto, reason)
+            SELECT key, 'gap', $2, $3, $4 FROM jumped
+            """,
+            log,
+            stored,
+            to,
+            reason,
+        )
+
+    async def restart(self, log: int, stored: int, shared: int, last_id: str | None) -> str | None:
+        """End a rewound log, and begin a new one after the Events that the two share.
+
+        Returns the new log's id.
+        """
+        async with self._db.transaction() as tx:
+            address = await tx.value(
+                """
+                UPDATE followd.logs SET state = 'rewound', trouble = NULL, accepted = false
+                WHERE key = $1 AND stored = $2 AND state = 'open' RETURNING address
+                """,
+                log,
+                stored,
+            )
+            if address is None:
+                return None
+            log_id: str = await tx.value(
+                """
+                INSERT INTO followd.logs
+                    (log_id, source, address, base, head, stored, last_id, live, doubted)
+                SELECT $2 || '#' || count(*) + 1, $1, $2, $3, $3, $3, $4, true, true
+                FROM followd.logs WHERE address = $2 AND state = 'rewound'
+                RETURNING log_id
+                """,
+                self._source,
+                address,
+                shared,
+                last_id,
+            )
+            await tx.fetch(
+                "INSERT INTO followd.omissions (log, kind, after, upto, reason)"
+                " VALUES ($1, 'rewind', $2, $3, 'the source was rewound; it goes on as ' || $4)",
+                log,
+                shared,
+                stored,
+                log_id,
+            )
+        return log_id
+
+    async def has_stored(self, address: str, record: Record) -> bool:
+        """Whether a log at this address, rewound or not, has had this very Event."""
+        rows = await self._db.fetch(
+            """
+            SELECT (SELECT body FROM followd.pages p
+                    WHERE p.log = l.key AND p.upto >= $2 ORDER BY p.upto LIMIT 1),
+                   -- Of pruned Events only the time is left to tell by.
+                   (SELECT upto >= $2 AND newest >= $3 FROM followd.pruned WHERE log = l.key)
+            FROM followd.logs_at($1) l
+            """,
+            address,
+            record.sequence,
+            record.time,
+        )
+        return any(
+            pruned or (body and any(event.id == record.id for event in unpack("", address, body)))
+            for body, pruned in rows
+        )
+
+
+def _stored_logs(rows: list[asyncpg.Record]) -> list[StoredLog]:
+    return [StoredLog(*row) for row in rows]

@@ -1,0 +1,217 @@
+-- The reads and writes of dispatch, one round trip each.
+
+-- A handler's transaction holds a WITH HOLD cursor over this function. Postgres must run such a
+-- cursor to the end before it commits, so every COMMIT fails until followd has closed it.
+CREATE FUNCTION followd.refuse_commit() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE invalid_transaction_termination USING MESSAGE =
+        'a handler must not commit; followd does so together with the cursor';
+END $$;
+
+CREATE TYPE followd.claimed_page AS (
+    log bigint, source text, log_id text, generation integer, backend integer,
+    position bigint,  -- the cursor, to compare when it is set
+    after bigint, upto bigint,  -- the range to handle
+    live boolean, slow boolean, attempts integer,
+    start_at timestamptz,  -- set while the log's prefix is still to be passed over
+    age float8,  -- seconds since the page was stored
+    body bytea  -- NULL for a range in which no page is wanted
+);
+
+-- Locks cursors with work due, and returns the pages that follow them, each log's in order.
+-- A log that is failing or slow is only ever claimed alone.
+CREATE FUNCTION followd.claim(
+    _name text, _version integer, _upstream text,
+    _holder text,  -- a listener's replica: marks the claim, so that it outlasts the transaction
+    _lanes boolean[], _events integer, _bytes integer, _logs integer, _take_slow boolean,
+    _except bigint[], _only bigint[]
+) RETURNS SETOF followd.claimed_page LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    h followd.handlers;
+    result followd.claimed_page;
+    upstream_key integer;
+    candidates refcursor;
+    lane boolean;
+    bound bigint;
+    logs_taken integer := 0;
+    page record;
+    started timestamptz := clock_timestamp();
+BEGIN
+    IF NOT (SELECT pg_try_advisory_xact_lock_shared(hashtext('followd.'), key)
+            FROM followd.handlers WHERE name = _name) THEN
+        RETURN;
+    END IF;
+    SELECT * INTO h FROM followd.handlers
+    WHERE name = _name AND state = 'active' AND NOT EXISTS (
+        SELECT FROM followd.replicas r WHERE (r.versions -> _name)::integer > _version);
+    IF NOT FOUND THEN RETURN; END IF;
+    IF _upstream IS NOT NULL THEN
+        SELECT key INTO upstream_key FROM followd.handlers
+        WHERE name = _upstream AND state <> 'dropped';
+        IF NOT FOUND THEN RETURN; END IF;
+    END IF;
+    result.generation := h.generation;
+    result.backend := pg_backend_pid();
+
+    FOREACH lane IN ARRAY _lanes LOOP
+        result.live := lane;
+        IF _only IS NULL THEN
+            OPEN candidates FOR SELECT w.log FROM followd.work w
+            WHERE w.handler = h.key AND w.live = lane
+              AND w.due > '-infinity' AND w.due <= started
+            ORDER BY w.due;
+        ELSE
+            OPEN candidates FOR SELECT unnest(_only);
+        END IF;
+        WHILE _events > 0 AND _bytes > 0 AND logs_taken < _logs LOOP
+            FETCH candidates INTO result.log;
+            EXIT WHEN NOT FOUND;
+            CONTINUE WHEN result.log = ANY (_except);
+            _except := _except || result.log;
+
+            IF upstream_key IS NOT NULL
+               AND followd.passed(upstream_key, result.log) <= followd.passed(h.key, result.log)
+            THEN
+                -- Blocked. What has waited long is set back, so that claims stop walking over it.
+                UPDATE followd.work SET due = now() + least((now() - since) / 4, '30s')
+                WHERE ctid = ANY (ARRAY(
+                    SELECT ctid FROM followd.work
+                    WHERE log = result.log AND handler = h.key AND since < now() - interval '2s'
+                    FOR UPDATE SKIP LOCKED));
+                CONTINUE;
+            END IF;
+
+            SELECT c.position, c.slow, c.attempts INTO result.position, result.slow, result.attempts
+            FROM followd.cursors c
+            WHERE c.log = result.log AND c.handler = h.key
+              AND coalesce(c.retry_at <= started, true) AND (_take_slow OR NOT c.slow)
+              AND (logs_taken = 0 OR c.attempts = 0 AND NOT c.slow)
+              AND (c.holder IS NULL OR c.holder = _holder
+                   OR NOT EXISTS (SELECT FROM followd.replicas r WHERE r.id = c.holder))
+            FOR UPDATE SKIP LOCKED;
+            CONTINUE WHEN NOT FOUND;
+
+            -- Read after the lock, and so after the commit of whoever held it.
+            SELECT l.source, l.log_id, w.after,
+                   CASE WHEN upstream_key IS NULL THEN l.stored
+                        ELSE least(l.stored, followd.passed(upstream_key, l.key)) END
+            INTO result.source, result.log_id, result.upto, bound
+            FROM followd.logs l, followd.work w
+            WHERE l.key = result.log AND w.log = result.log AND w.handler = h.key
+            ORDER BY w.upto LIMIT 1;
+            CONTINUE WHEN NOT FOUND OR bound <= result.upto;
+
+            logs_taken := logs_taken + 1;
+            IF result.slow OR result.attempts > 0 THEN _events := 1; END IF;
+            IF _holder IS NOT NULL THEN
+                UPDATE followd.cursors SET holder = _holder
+                WHERE log = result.log AND handler = h.key;
+                _events := 1;
+                -- A hold that a crash forgets costs only a repeated call.
+                PERFORM set_config('synchronous_commit', 'off', true);
+            END IF;
+
+            LOOP
+                result.after := result.upto;
+                SELECT p.after, p.upto, p.events, p.newest_before, p.stored_at, p.body INTO page
+                FROM followd.pages p
+                WHERE p.log = result.log AND p.upto > result.after
+                  AND (p.after >= bound
+                       OR p.newest >= h.start_at AND followd.matches(p.types, h.patterns))
+                ORDER BY p.upto LIMIT 1;
+                IF FOUND AND page.after < bound THEN
+                    result.upto := least(page.upto, bound);
+                    result.start_at := CASE WHEN page.newest_before < h.start_at THEN h.start_at END;
+                    result.age := date_part('epoch', started - page.stored_at);
+                    result.body := page.body;
+                    _events := _events - least(page.events, result.upto - result.after);
+                    _bytes := _bytes - octet_length(page.body);
+                ELSE
+                    result.upto := bound;
+                    result.body := NULL;
+                END IF;
+                RETURN NEXT result;
+                EXIT WHEN result.upto = bound OR _events <= 0 OR _bytes <= 0;
+            END LOOP;
+            IF _holder IS NOT NULL OR result.slow OR result.attempts > 0 THEN _events := 0; END IF;
+        END LOOP;
+        CLOSE candidates;
+        EXIT WHEN logs_taken > 0;
+    END LOOP;
+END $$;
+
+-- Replaces a log's rows of work by what is left past `_position`, at the back of the queue.
+-- The caller holds the cursor's lock.
+CREATE FUNCTION followd.requeue(_handler integer, _log bigint, _position bigint, _due timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    rest followd.work[];
+BEGIN
+    WITH gone AS (DELETE FROM followd.work w WHERE log = _log AND handler = _handler RETURNING w)
+    SELECT array_agg(w) INTO rest FROM gone WHERE (w).upto > _position;
+    IF rest IS NULL THEN RETURN; END IF;
+    -- One row a lane. Their ranges must not overlap: `passed` reads only the first.
+    INSERT INTO followd.work (log, upto, after, since, due, handler, live)
+    SELECT _log, upto, coalesce(lag(upto) OVER (ORDER BY upto), min(after) OVER ()),
+           greatest(since, (SELECT p.stored_at FROM followd.pages p
+                            WHERE p.log = _log AND p.upto > lanes.after ORDER BY p.upto LIMIT 1)),
+           _due, _handler, live
+    FROM (SELECT live, max(upto) AS upto, greatest(min(after), _position) AS after,
+                 min(since) AS since
+          FROM unnest(rest) GROUP BY live) lanes;
+END $$;
+
+-- Moves cursors by compare-and-set, and raises if any is not where the caller saw it.
+CREATE FUNCTION followd.advance(
+    _name text, _generation integer, _logs bigint[], _from bigint[], _to bigint[]
+) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan
+SET jit = off AS $$
+DECLARE
+    handler_key integer;
+    followers integer[];
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(hashtext('followd.'), key)
+    FROM followd.handlers WHERE name = _name;
+    SELECT key, ARRAY(SELECT f.key FROM followd.handlers f WHERE f.upstream = _name)
+    INTO handler_key, followers
+    FROM followd.handlers WHERE name = _name AND generation = _generation;
+    FOR i IN 1 .. cardinality(_logs) LOOP
+        UPDATE followd.cursors SET
+            position = _to[i], attempts = 0, slow = false, holder = NULL,
+            failed_sequence = NULL, error = NULL, failing_since = NULL, retry_at = NULL
+        WHERE log = _logs[i] AND handler = handler_key AND position = _from[i];
+        IF NOT FOUND THEN
+            RAISE serialization_failure USING MESSAGE = 'the cursor was moved by someone else';
+        END IF;
+        PERFORM followd.requeue(handler_key, _logs[i], _to[i], clock_timestamp());
+        IF followers <> '{}' THEN
+            UPDATE followd.work SET due = now() WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM followd.work
+                WHERE log = _logs[i] AND handler = ANY (followers) AND due > clock_timestamp()
+                FOR UPDATE SKIP LOCKED));
+        END IF;
+    END LOOP;
+END $$;
+
+-- Locks a cursor that is still where the caller saw it, and returns its handler's key.
+-- Returns NULL if it has moved on, or if someone else holds it and `_wait` is false.
+CREATE FUNCTION followd.reclaim(
+    _name text, _generation integer, _log bigint, _position bigint, _wait boolean
+) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    handler_key integer;
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(hashtext('followd.'), key)
+    FROM followd.handlers WHERE name = _name;
+    SELECT key INTO handler_key FROM followd.handlers
+    WHERE name = _name AND generation = _generation;
+    IF _wait THEN
+        PERFORM FROM followd.cursors WHERE log = _log AND handler = handler_key FOR UPDATE;
+    END IF;
+    PERFORM FROM followd.cursors
+    WHERE log = _log AND handler = handler_key AND position = _position FOR UPDATE SKIP LOCKED;
+    RETURN CASE WHEN FOUND THEN handler_key END;
+END $$;

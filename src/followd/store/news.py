@@ -1,0 +1,102 @@
+"""Waiting on the store: many waiters, one listening connection, and one query at a time."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, NoReturn
+
+from followd.store.database import CONNECT_TIMEOUT, Database, DatabaseUnavailable
+from followd.store.logs import news_token
+from followd.store.reading import Answer, Question, answer
+from followd.waking import Bell
+
+Channel = Literal["logs", "runs"]
+
+_POLL = 2.0
+_POLL_WITHOUT_LISTEN = 0.1
+
+
+class News:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._bells: dict[tuple[str, str], set[Bell]] = {}
+        self._asked: list[tuple[Question, asyncio.Future[Answer]]] = []
+        self._listening: asyncio.Task[NoReturn] | None = None
+        self._answering: asyncio.Task[None] | None = None
+
+    async def close(self) -> None:
+        if tasks := [task for task in (self._listening, self._answering) if task]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for _, reply in self._asked:
+            reply.cancel()
+        self._ring_all()
+
+    @contextmanager
+    def subscribed(self, channel: Channel, log_id: str) -> Iterator[Bell]:
+        """A bell that rings when the log may have news, and now and then besides."""
+        self._listening = self._listening or asyncio.create_task(self._listen())
+        key, bell = (self._database.channel(channel), news_token(log_id)), Bell()
+        self._bells.setdefault(key, set()).add(bell)
+        try:
+            yield bell
+        finally:
+            self._bells[key].remove(bell)
+            if not self._bells[key]:
+                del self._bells[key]
+
+    async def ask(self, question: Question) -> Answer:
+        """Waits through an outage."""
+        reply = asyncio.get_running_loop().create_future()
+        self._asked.append((question, reply))
+        if self._answering is None or self._answering.done():
+            self._answering = asyncio.create_task(self._answer_all())
+        result: Answer = await reply
+        return result
+
+    async def _answer_all(self) -> None:
+        while asked := [each for each in self._asked if not each[1].done()]:
+            self._asked = list(asked)
+            try:
+                answers = await answer(self._database, [question for question, _ in asked])
+            except DatabaseUnavailable:
+                await asyncio.sleep(0.5)
+                continue
+            except Exception as error:
+                for _, reply in asked:
+                    if not reply.done():
+                        reply.set_exception(error)
+                continue
+            for (_, reply), result in zip(asked, answers, strict=True):
+                if not reply.done():
+                    reply.set_result(result)
+        self._asked = []
+
+    async def _listen(self) -> NoReturn:
+        while self._database.pooled:
+            await asyncio.sleep(_POLL_WITHOUT_LISTEN)
+            self._ring_all()
+        while True:
+            with suppress(DatabaseUnavailable):
+                async with self._database.dedicated(CONNECT_TIMEOUT) as queries:
+                    async with asyncio.timeout(CONNECT_TIMEOUT):
+                        for name in ("logs", "runs"):
+                            channel = self._database.channel(name)
+                            await queries.connection.add_listener(channel, self._on_notify)
+                    while True:
+                        self._ring_all()
+                        await asyncio.sleep(_POLL)
+                        await queries.script("SELECT")  # Or a dead socket would go unnoticed.
+            await asyncio.sleep(0.5)
+            self._ring_all()
+
+    def _on_notify(self, _: object, __: int, channel: str, payload: str) -> None:
+        for token in payload.split():
+            for bell in self._bells.get((channel, token), ()):
+                bell.ring()
+
+    def _ring_all(self) -> None:
+        for bells in self._bells.values():
+            for bell in bells:
+                bell.ring()

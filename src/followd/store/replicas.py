@@ -1,0 +1,84 @@
+"""Who is alive, and who ingests."""
+
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from followd.store.database import Database, Queries
+
+
+class Beat(NamedTuple):
+    leads: dict[str, int]
+    """The sources that this replica ingests, each with its count of nudges."""
+    due: list[int]
+    """The keys of the handlers that have work."""
+    evicted: list[str]
+
+
+async def add_sources(database: Database, names: Sequence[str]) -> None:
+    await database.fetch(
+        "INSERT INTO followd.sources (name)"
+        " SELECT unnest($1::text[]) EXCEPT SELECT name FROM followd.sources ON CONFLICT DO NOTHING",
+        names,
+    )
+
+
+async def heartbeat(
+    queries: Database | Queries,
+    database: Database,
+    *,
+    versions: Mapping[str, int],
+    report: Mapping[str, object],
+    lease: timedelta,
+    sources: Sequence[str],
+    evict: bool,
+) -> Beat:
+    ((leads, due, evicted),) = await queries.fetch(
+        "SELECT * FROM followd.heartbeat(ROW($1, $2, $3, $4, $5, NULL), $6, $7, $8)",
+        database.tag,
+        socket.gethostname(),
+        database.pooled,
+        json.dumps(versions),
+        json.dumps(report),
+        lease,
+        sources,
+        evict,
+    )
+    return Beat(json.loads(leads), due, evicted)
+
+
+async def leave(database: Database) -> None:
+    """End what handlers have left running, free our leases, and tell the others to take them."""
+    await database.fetch(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+        " WHERE application_name = $1 AND state <> 'idle' AND pid <> pg_backend_pid()",
+        database.tag,
+    )
+    await database.fetch(
+        "WITH gone AS (DELETE FROM followd.replicas WHERE id = $1)"
+        " SELECT pg_notify('followd.control', '')",
+        database.tag,
+    )
+
+
+async def announce(queries: Database | Queries) -> None:
+    """Have every replica look at once for what a command has changed."""
+    await queries.fetch("SELECT pg_notify('followd.control', '')")
+
+
+async def nudge(queries: Database | Queries, source: str) -> None:
+    """Have the source's leader read its pending logs again."""
+    await queries.fetch("UPDATE followd.sources SET nudges = nudges + 1 WHERE name = $1", source)
+    await announce(queries)
+
+
+async def has_leader(database: Database, source: str) -> bool:
+    return bool(
+        await database.value(
+            "SELECT true FROM followd.sources s JOIN followd.live_replicas r ON r.id = s.leader"
+            " WHERE s.name = $1",
+            source,
+        )
+    )

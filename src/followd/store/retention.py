@@ -1,0 +1,53 @@
+"""Pruning old Events that every handler has passed."""
+
+from datetime import timedelta
+
+from followd.store.database import Database
+
+_LOGS_A_STEP = 500
+_PAGES_A_LOG = 200
+
+
+async def prune(database: Database, retention: timedelta) -> int:
+    """Walk all logs in short steps. Returns how many Events went."""
+    total = after = 0
+    while True:
+        async with database.transaction() as tx:
+            # Shared, so that no handler is registered or replayed while its Events are going.
+            await tx.script(
+                "SET LOCAL enable_seqscan = off;"
+                " SELECT pg_advisory_xact_lock_shared(hashtext('followd.'), 0)"
+            )
+            if not await tx.value("SELECT pg_try_advisory_xact_lock(hashtext('followd.'), -2)"):
+                return total  # Another replica is at it.
+            ((last, events, unfinished),) = await tx.fetch(
+                _STEP, after, _LOGS_A_STEP, _PAGES_A_LOG, retention
+            )
+        if last is None:
+            return total
+        total += events
+        after = last if unfinished is None else unfinished - 1
+
+
+# Only a log's prefix goes: `newest` and `stored_at` both grow along it.
+_STEP = """
+WITH step AS (
+    SELECT key, stored FROM followd.logs WHERE key > $1 ORDER BY key LIMIT $2),
+doomed AS (
+    SELECT step.key AS log, oldest.upto FROM step, LATERAL (
+        SELECT upto, least(newest, stored_at) AS time FROM followd.pages
+        WHERE log = step.key AND upto <= coalesce(
+            (SELECT min(after) FROM followd.work WHERE log = step.key), step.stored)
+        ORDER BY upto LIMIT $3) oldest
+    WHERE oldest.time < now() - $4::interval),
+gone AS (
+    DELETE FROM followd.pages p USING doomed WHERE p.log = doomed.log AND p.upto = doomed.upto
+    RETURNING p.log, p.upto, p.newest, p.events),
+by_log AS (
+    SELECT log, max(upto) AS upto, max(newest) AS newest, count(*) AS pages FROM gone GROUP BY log),
+marked AS (
+    INSERT INTO followd.pruned SELECT log, upto, newest FROM by_log
+    ON CONFLICT (log) DO UPDATE SET upto = excluded.upto, newest = excluded.newest)
+SELECT (SELECT max(key) FROM step), (SELECT coalesce(sum(events), 0) FROM gone),
+       (SELECT min(log) FROM by_log WHERE pages = $3)
+"""

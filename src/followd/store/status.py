@@ -1,0 +1,107 @@
+"""All that `followd status` shows: the figures, and the logs behind them."""
+
+from datetime import datetime
+
+import msgspec
+
+from followd.store.database import Database
+from followd.store.figures import Figures, SourceFigures, read_figures
+
+SHOWN = 20
+
+
+class Totals(msgspec.Struct):
+    logs: int = 0
+    stored_events: int = 0
+
+
+class Failure(msgspec.Struct):
+    handler: str
+    log_id: str
+    sequence: int
+    attempts: int
+    error: str
+    since: datetime
+    retry_at: datetime
+
+
+class SetAside(msgspec.Struct):
+    log_id: str
+    stored: int
+    head: int
+    reason: str
+    since: datetime
+    accepted: bool
+
+
+class Omission(msgspec.Struct):
+    kind: str
+    log_id: str
+    handler: str | None
+    first: int
+    last: int
+    reason: str
+    at: datetime
+
+
+class Status(Figures):
+    totals: dict[str, Totals]
+    failures: list[Failure]
+    """The oldest few of each handler."""
+    set_aside: list[SetAside]
+    omissions: list[Omission]
+    """The newest few of each kind."""
+    backfill_seconds_left: dict[str, float | None]
+
+
+_DETAILS = """
+WITH totals AS (
+    SELECT source, count(*) FILTER (WHERE head > 0) AS logs, sum(stored) AS stored_events
+    FROM followd.logs WHERE state <> 'erased' GROUP BY source),
+failures AS (
+    SELECT h.name AS handler, l.log_id, c.failed_sequence AS sequence, c.attempts, c.error,
+           c.failing_since AS since, c.retry_at
+    FROM followd.handlers h, LATERAL (
+        SELECT * FROM followd.cursors WHERE handler = h.key AND retry_at IS NOT NULL
+        ORDER BY failing_since LIMIT $1) c
+    JOIN followd.logs l ON l.key = c.log ORDER BY h.name, since),
+set_aside AS (
+    SELECT log_id, stored, head, trouble AS reason, troubled_since AS since, accepted
+    FROM followd.logs WHERE pending AND trouble IS NOT NULL ORDER BY troubled_since LIMIT $1),
+omissions AS (
+    SELECT o.kind, l.log_id, o.handler, o.after + 1 AS first, o.upto AS last, o.reason, o.at
+    FROM unnest('{skip,gap,loss,rewind}'::text[]) wanted, LATERAL (
+        SELECT * FROM followd.omissions WHERE kind = wanted ORDER BY at DESC LIMIT $1) o
+    JOIN followd.logs l ON l.key = o.log ORDER BY o.at DESC)
+SELECT json_build_object(
+    'totals', (SELECT coalesce(json_object_agg(source, t), '{}') FROM totals t),
+    'failures', ARRAY(SELECT to_json(f) FROM failures f),
+    'set_aside', ARRAY(SELECT to_json(s) FROM set_aside s),
+    'omissions', ARRAY(SELECT to_json(o) FROM omissions o))
+"""
+
+
+async def read_status(database: Database, shown: int = SHOWN) -> Status:
+    figures = await read_figures(database)
+    async with database.transaction() as tx:
+        details = msgspec.json.decode(await tx.value(_DETAILS, shown))
+    left = {source.name: _seconds_left(source) for source in figures.sources}
+    fields = {**msgspec.to_builtins(figures), **details, "backfill_seconds_left": left}
+    return msgspec.convert(fields, Status)
+
+
+def _seconds_left(source: SourceFigures) -> float | None:
+    """Many short logs are bound by requests, and a few deep ones by Events: take the longer."""
+    if not source.backfill.logs:
+        return 0
+    if not source.report:
+        return None
+    estimates = [
+        left / rate
+        for left, rate in (
+            (source.backfill.logs, source.report.backfill_logs_per_second),
+            (source.backfill.events, source.report.backfill_events_per_second),
+        )
+        if rate
+    ]
+    return max(estimates, default=None)
