@@ -1,0 +1,1 @@
+"""HTTP and wire formats. Nothing here speaks SQL."""

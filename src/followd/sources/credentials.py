@@ -1,0 +1,87 @@
+"""A bearer token from a value, a file or a callable."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from followd.errors import FollowdError
+from followd.sources.source import Unavailable
+from followd.text import keep_secret, locate
+
+TokenProvider = Callable[[], Awaitable[str]]
+
+_KEPT_FOR = 10.0
+_PROVIDER_TIMEOUT = 30.0
+
+
+class Credential:
+    def __init__(self, name: str, read: TokenProvider) -> None:
+        self.name = name
+        """Where the user sets it."""
+        self._read = read
+        self._token = ""
+        self._good_until = 0.0
+        self._reading = asyncio.Lock()
+
+    @classmethod
+    def configured(
+        cls, prefix: str, value: SecretStr | None, file: Path | None, provider: TokenProvider | None
+    ) -> "Credential":
+        """The credential of the source whose settings start with `prefix`."""
+        name = f"{prefix}_TOKEN"
+        if provider:
+            return cls(f"App({name.lower()}=...)", provider)
+        if value and file:
+            raise FollowdError(f"{name} and {name}_FILE are both set; keep one")
+        if not (value or file):
+            raise FollowdError(f"{prefix}_API needs {name} or {name}_FILE")
+        name = f"{name}_FILE" if file else name
+
+        def current() -> str:
+            try:
+                text = file.read_text("utf-8-sig") if file else value and value.get_secret_value()
+            except (OSError, UnicodeError) as error:
+                reason = error.strerror if isinstance(error, OSError) else "not UTF-8"
+                # The path is left out: it may be a token, set in the wrong variable.
+                raise Unavailable(
+                    f"{name} cannot be read ({reason}); it must name a UTF-8 file with the token"
+                ) from None
+            return _checked(name, text)
+
+        async def read() -> str:
+            return current()
+
+        current()
+        return cls(name, read)
+
+    async def token(self, *, fresh: bool) -> str:
+        if fresh or time.monotonic() >= self._good_until:
+            self.forget()
+            async with self._reading:
+                if time.monotonic() >= self._good_until:
+                    self._token = await self._fetch()
+                    self._good_until = time.monotonic() + _KEPT_FOR
+        return self._token
+
+    def forget(self) -> None:
+        self._good_until = 0.0
+
+    async def _fetch(self) -> str:
+        try:
+            async with asyncio.timeout(_PROVIDER_TIMEOUT):
+                return _checked(self.name, await self._read())
+        except Unavailable:
+            raise
+        except Exception as error:
+            raise Unavailable(f"{self.name} gave no token: {locate(error)}") from None
+
+
+def _checked(name: str, token: object) -> str:
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token := token.strip())):
+        raise Unavailable(f"{name} must give the token alone: one word of printable ASCII")
+    keep_secret(token)
+    return token

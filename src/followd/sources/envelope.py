@@ -1,0 +1,133 @@
+"""From a source's JSON to records that Postgres and Python can always read back."""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from followd.event import Record
+from followd.sources.source import Page, Unreadable
+
+T = TypeVar("T")
+
+MAX_EVENT_BYTES = 32 * 2**20
+MAX_NESTING = 256
+MAX_SEQUENCE = 2**62
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+Time = Annotated[datetime, msgspec.Meta(tz=True)]
+SequenceNumber = Annotated[int, msgspec.Meta(ge=0, le=MAX_SEQUENCE)]
+
+JSON_ERRORS = (ValueError, ArithmeticError, RecursionError, msgspec.MsgspecError)
+
+# Escaped backslashes and surrogate pairs are matched too, only so as to step over them.
+_ESCAPE = re.compile(
+    rb"\\(?:\\|u(?:[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(0000|[dD][89a-fA-F][0-9a-fA-F]{2})))"
+)
+_SUSPECT_ESCAPE = re.compile(rb"\\u(?:0000|[dD][89a-fA-F])")
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def scrub(text: bytes) -> bytes:
+    """JSON with each NUL and lone surrogate replaced by U+FFFD. Nothing changes its offset."""
+    if b"\\" not in text or not _SUSPECT_ESCAPE.search(text):
+        return text
+    return _ESCAPE.sub(lambda match: b"\\ufffd" if match[1] else match[0], text)
+
+
+def _storable_float(literal: str) -> float:
+    if (len(literal) > 300 or "e" in literal or "E" in literal) and (
+        len(literal) > 1000 or not -1000 < Decimal(literal).adjusted() < 308
+    ):
+        raise ValueError("it holds a number that is out of range")
+    return float(literal)
+
+
+def decoder(shape: type[T]) -> Callable[[bytes], T]:
+    """A strict decoder of scrubbed JSON, which also refuses numbers that Postgres would."""
+    return msgspec.json.Decoder(shape, float_hook=_storable_float).decode
+
+
+decode_any: Callable[[bytes], Any] = msgspec.json.Decoder(float_hook=_storable_float).decode
+
+
+def split(body: bytes) -> tuple[list[bytes], dict[str, msgspec.Raw]]:
+    """The items of a reply's one top-level array, each exactly as sent, and its other fields."""
+    clean = scrub(body)
+    try:
+        top = _split_object(clean)
+        fields = top if isinstance(top, dict) else {}
+        arrays = [key for key, value in fields.items() if memoryview(value)[0] == ord("[")]
+        if isinstance(top, dict) and len(arrays) != 1:
+            raise Unreadable(f"it has {len(arrays)} top-level arrays instead of one")
+        array = bytes(fields.pop(arrays[0])) if fields else clean
+        items = [bytes(item) for item in _split_array(array)]
+    except JSON_ERRORS as error:
+        raise Unreadable(_reason(error)) from None
+    if clean is not body:
+        offset = clean.index(array)
+        for index, item in enumerate(items):
+            start = clean.index(item, offset)
+            offset = start + len(item)
+            items[index] = body[start:offset]
+    return items, fields
+
+
+def read_page(
+    envelopes: Iterable[bytes], convert: Callable[[bytes], Record | None], more: bool = False
+) -> Page:
+    """Records up to the first envelope that is malformed or past the limits.
+
+    `convert` gets scrubbed JSON, and returns None for what is not to be stored.
+    """
+    records = []
+    try:
+        for text in envelopes:
+            if len(text) > 2 * MAX_NESTING:
+                _check_limits(text)
+            if not text.isascii():
+                text.decode()
+            clean = scrub(text)
+            if (record := convert(clean)) is None:
+                continue
+            if clean != text:
+                record.verbatim = text.decode()
+            if record.time.tzinfo is not UTC:
+                record.time = record.time.astimezone(UTC)
+            records.append(record)
+    except JSON_ERRORS as error:
+        return Page(records, more, _reason(error))
+    return Page(records, more)
+
+
+def _check_limits(text: bytes) -> None:
+    if len(text) > MAX_EVENT_BYTES:
+        raise ValueError(f"it is larger than {MAX_EVENT_BYTES >> 20} MiB")
+    if text.count(b"{") + text.count(b"[") <= MAX_NESTING:
+        return
+    level: list[Any] = [[decode_any(scrub(text))]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return
+    raise RecursionError
+
+
+def _reason(error: BaseException) -> str:
+    """Why JSON was refused. None of these messages quotes it."""
+    if isinstance(error, RecursionError):
+        return f"it is nested more than {MAX_NESTING} levels deep"
+    if isinstance(error, UnicodeError):
+        return "it is not UTF-8"
+    if isinstance(error, ArithmeticError):
+        return "it holds a value that is out of range"
+    return str(error)

@@ -1,0 +1,162 @@
+"""Requests and streams, with each way of failing turned into a `SourceError`."""
+
+import random
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from followd.backoff import retry_after
+from followd.sources.credentials import Credential
+from followd.sources.envelope import MAX_EVENT_BYTES
+from followd.sources.source import Refused, SourceError, TooLarge, Unavailable
+from followd.sources.sse import Message, Parser
+from followd.text import describe, printable
+
+MAX_REPLY_BYTES = MAX_EVENT_BYTES + 2**16
+_CONNECT_TIMEOUT = 10.0
+_REQUEST_TIMEOUT = 120.0
+_LONGEST_RETRY = 60.0
+_SHORTEST_RETRY = 0.1
+_NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class Timing(NamedTuple):
+    silence: float
+    """Seconds without a byte after which a connection counts as dead."""
+    reconnect_spread: float
+    """A cut stream is opened again at a random moment within this many seconds."""
+
+
+def segment(text: str) -> str:
+    """Text as exactly one segment of a path."""
+    return text.replace(".", "%2E") if text in (".", "..") else quote(text, safe="")
+
+
+class MessageStream:
+    """The messages of an open stream, as many at a time as have arrived."""
+
+    def __init__(self, response: aiohttp.ClientResponse, max_message: int, spread: float) -> None:
+        self._response = response
+        self._parser = Parser(max_message)
+        self._spread = spread
+        self._fell_silent = False
+
+    async def __aiter__(self) -> AsyncIterator[list[Message]]:
+        """Also yields an empty list for a keep-alive."""
+        while chunk := await self._read():
+            yield self._parser.feed(chunk)
+
+    async def _read(self) -> bytes:
+        try:
+            return await self._response.content.readany()
+        except _NETWORK_ERRORS as error:
+            self._fell_silent = isinstance(error, TimeoutError)
+            return b""
+
+    @property
+    def reopen_after(self) -> float:
+        if self._parser.retry is not None:
+            return min(max(self._parser.retry, _SHORTEST_RETRY), _LONGEST_RETRY)
+        return 0.0 if self._fell_silent else random.uniform(0, self._spread)
+
+
+class Api:
+    def __init__(
+        self,
+        base: str,
+        credential: Credential,
+        timing: Timing,
+        on_headers: Callable[[Mapping[str, str]], None] = lambda _: None,
+    ) -> None:
+        self._base = str(URL(base)).rstrip("/")
+        self._credential = credential
+        self._timing = timing
+        self._on_headers = on_headers
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": f"followd/{version('followd')}"},
+            read_bufsize=2**16,
+        )
+        self._stream_timeout = aiohttp.ClientTimeout(
+            total=None, connect=_CONNECT_TIMEOUT, sock_read=timing.silence
+        )
+        self._request_timeout = aiohttp.ClientTimeout(
+            total=_REQUEST_TIMEOUT, connect=_CONNECT_TIMEOUT, sock_read=timing.silence
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def request(self, path: str, method: str = "GET", json: str | None = None) -> bytes:
+        """The body of a successful reply. `path` is already percent-encoded."""
+        headers = {"Accept": "application/json"}
+        if json is not None:
+            headers["Content-Type"] = "application/json"
+        chunks, size = [], 0
+        async with self._open(method, path, headers, json, streaming=False) as response:
+            try:
+                while chunk := await response.content.readany():
+                    chunks.append(chunk)
+                    if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                        raise TooLarge(f"it is larger than {MAX_EVENT_BYTES >> 20} MiB")
+            except _NETWORK_ERRORS as error:
+                raise Unavailable(f"a reply was cut short ({type(error).__name__})") from None
+        body = b"".join(chunks)
+        if body[:64].lstrip().startswith(b"<"):
+            raise Unavailable("a web page came instead of JSON; check the API's URL and proxy")
+        return body
+
+    @asynccontextmanager
+    async def stream(self, path: str, max_message: int) -> AsyncIterator[MessageStream]:
+        headers = {"Accept": "text/event-stream", "Accept-Encoding": "identity"}
+        async with self._open("GET", path, headers, None, streaming=True) as response:
+            if response.content_type != "text/event-stream":
+                raise Unavailable(
+                    f"{printable(response.content_type)} came instead of an event stream; "
+                    "check the API's URL and proxy"
+                )
+            yield MessageStream(response, max_message, self._timing.reconnect_spread)
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, headers: dict[str, str], body: str | None, *, streaming: bool
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers["Authorization"] = f"Bearer {await self._credential.token(fresh=streaming)}"
+        try:
+            response = await self._session.request(
+                method,
+                URL(self._base + path, encoded=True),
+                headers=headers,
+                data=body,
+                allow_redirects=False,
+                timeout=self._stream_timeout if streaming else self._request_timeout,
+            )
+        except aiohttp.ClientConnectorError as error:
+            raise Unavailable(f"cannot connect ({describe(error.os_error)})") from None
+        except _NETWORK_ERRORS as error:
+            # Only the class: aiohttp's messages may quote the request's headers or the reply.
+            raise Unavailable(f"no reply ({type(error).__name__})") from None
+        async with response:
+            self._on_headers(response.headers)
+            if not 200 <= response.status < 300:
+                raise await self._failure(response)
+            yield response
+
+    async def _failure(self, response: aiohttp.ClientResponse) -> SourceError:
+        try:
+            body = (await response.content.read(2048)).decode(errors="replace")
+        except _NETWORK_ERRORS:
+            body = ""
+        status = response.status
+        message = f"HTTP {status}: {printable(body, 200) or 'no body'}"
+        if status == 401:
+            self._credential.forget()
+            message += f"; put a valid token in {self._credential.name}"
+        kind = Unavailable if status in (401, 408, 429, 502, 503, 504) else Refused
+        return kind(message, status, retry_after(response.headers.get("Retry-After")))

@@ -1,0 +1,138 @@
+"""The seam between ingest and a source."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from followd.errors import FollowdError
+from followd.event import Notice, Record
+
+
+class SourceError(FollowdError):
+    """A request that gave no usable answer."""
+
+    def __init__(
+        self, message: str, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Unavailable(SourceError):
+    """The source as a whole is away, busy or will not have the credential."""
+
+
+class Refused(SourceError):
+    """The source answered, and refused this one thing."""
+
+    @property
+    def gone(self) -> bool:
+        return self.status in (403, 404, 410)
+
+
+class Unreadable(SourceError):
+    """The reply cannot be parsed. Asking for less may help."""
+
+
+class TooLarge(Unreadable):
+    pass
+
+
+class Page(NamedTuple):
+    records: Sequence[Record]
+    more: bool = False
+    flaw: str | None = None
+    """Why the Event after `records` cannot be stored, if one cannot."""
+
+
+class Rate(NamedTuple):
+    per_second: float
+    burst: float
+
+
+class Quota(NamedTuple):
+    """What a reply said of the rate limit."""
+
+    rate: Rate | None
+    remaining: int | None
+
+
+class Feed(Protocol):
+    """Where a source tells which logs have moved. None of its plain methods waits."""
+
+    @property
+    def watermark(self) -> str | None:
+        """The last one marked, or saved by an earlier leader."""
+
+    @property
+    def sweep_due(self) -> bool: ...
+
+    async def addresses(self) -> list[str]:
+        """Every log that is known so far."""
+
+    def announce(self, notice: Notice) -> None: ...
+
+    def mark(self, watermark: str) -> None:
+        """Resuming from here will tell of every move that has not been announced yet."""
+
+    def swept(self) -> None:
+        """The head of every log has now been announced."""
+
+    def malformed(self) -> None:
+        """A notice could not be read, so a sweep is due."""
+
+    def falls_short(self, shortcoming: str) -> None:
+        """Following goes on, but with less than it could have. The text names the remedy."""
+
+    def connected(self) -> None: ...
+
+    def disconnected(self, error: SourceError | None) -> None: ...
+
+
+class Stream(Protocol):
+    """One log's Events as they happen. Iteration ends when the connection does."""
+
+    def __aiter__(self) -> AsyncIterator[Page]: ...
+
+    @property
+    def reopen_after(self) -> float:
+        """Once it has ended: the seconds to let pass before opening it again."""
+
+
+class Source(Protocol):
+    """A service with logs. An `address` names one of them."""
+
+    name: str
+    origin: str
+    page_size: int
+    rate: Rate | None
+    """Its documented limit on requests."""
+    on_quota: Callable[[Quota], None]
+    renumbers: bool
+    """A log that starts over is normal here, and needs no operator's consent."""
+    stream: Callable[[str, int], AbstractAsyncContextManager[Stream]] | None
+    """Opens a log's own stream after a sequence, where that saves requests."""
+    interaction_type: str | None
+    """The type of Event after which `interactions` is to be read, if there is such a list."""
+
+    async def watch(self, feed: Feed) -> NoReturn:
+        """Tell the feed of every move, through any failure."""
+
+    async def page(self, address: str, after: int, limit: int) -> Page: ...
+
+    async def interactions(self, address: str) -> dict[str, bytes] | None:
+        """The JSON of each open Interaction by id; None where Events alone tell."""
+
+    async def decide(self, address: str, interaction_id: str, decision: str) -> str:
+        """Send a decision, given as JSON, and return the reply."""
+
+    async def run_state(self, address: str, run_id: str) -> "RunState | None":
+        """What the source knows of a Run that may have no Event yet."""
+
+    async def close(self) -> None: ...
+
+
+class RunState(NamedTuple):
+    record: Any
+    error_code: str | None

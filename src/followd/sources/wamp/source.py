@@ -1,0 +1,76 @@
+"""The Cloud's routes."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import NoReturn
+
+from followd.sources.credentials import Credential
+from followd.sources.http import Api, MessageStream, Timing, segment
+from followd.sources.source import Feed, Page, Quota, Rate, RunState, Stream
+from followd.sources.wamp import wire
+from followd.sources.wamp.notices import NoticeReader
+
+# A larger Event is left to pages, whose pool narrows to bound memory; streams are many.
+_MAX_STREAMED_BYTES = 4 * 2**20
+
+
+class _SessionStream:
+    def __init__(self, messages: MessageStream) -> None:
+        self._messages = messages
+
+    async def __aiter__(self) -> AsyncIterator[Page]:
+        async for messages in self._messages:
+            if envelopes := [message.data for message in messages if message.data]:
+                yield wire.events(envelopes)
+
+    @property
+    def reopen_after(self) -> float:
+        return self._messages.reopen_after
+
+
+class Wamp:
+    name = "wamp"
+    page_size = 100
+    rate: Rate | None = wire.DOCUMENTED_RATE
+    renumbers = False
+    interaction_type: str | None = "wamp.interaction.opened"
+
+    def __init__(self, api: str, credential: Credential, timing: Timing) -> None:
+        self.origin = api
+        self.on_quota: Callable[[Quota], None] = lambda _: None
+        self.stream: Callable[[str, int], AbstractAsyncContextManager[Stream]] | None = self._stream
+        self._api = Api(api, credential, timing, self._report_quota)
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def watch(self, feed: Feed) -> NoReturn:
+        await NoticeReader(self._api, feed).run()
+
+    async def page(self, address: str, after: int, limit: int) -> Page:
+        path = f"{_session(address)}/events?after={after}&limit={limit}"
+        return wire.page(await self._api.request(path))
+
+    async def interactions(self, address: str) -> dict[str, bytes]:
+        return wire.interactions(await self._api.request(f"{_session(address)}/interactions"))
+
+    async def decide(self, address: str, interaction_id: str, decision: str) -> str:
+        path = f"{_session(address)}/interactions/{segment(interaction_id)}/decision"
+        return (await self._api.request(path, "PUT", decision)).decode(errors="replace")
+
+    async def run_state(self, address: str, run_id: str) -> RunState:
+        path = f"{_session(address)}/runs/{segment(run_id)}"
+        return wire.run_state(await self._api.request(path))
+
+    @asynccontextmanager
+    async def _stream(self, address: str, after: int) -> AsyncIterator[Stream]:
+        path = f"{_session(address)}/events/stream?after={after}"
+        async with self._api.stream(path, _MAX_STREAMED_BYTES) as messages:
+            yield _SessionStream(messages)
+
+    def _report_quota(self, headers: Mapping[str, str]) -> None:
+        self.on_quota(wire.quota(headers))
+
+
+def _session(address: str) -> str:
+    return f"/v1/sessions/{segment(address)}"

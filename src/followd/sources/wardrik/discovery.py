@@ -1,0 +1,125 @@
+"""Finding every agent, and having each one watched."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+from urllib.parse import quote
+
+from followd.event import Notice
+from followd.sources.http import Api
+from followd.sources.source import Feed, Page, Refused, SourceError
+from followd.sources.wardrik import wire
+from followd.sources.wardrik.addresses import AUDIT, Conversation
+from followd.sources.wardrik.audit import PAGE_SIZE, AuditScan
+from followd.sources.wardrik.batch import Batch
+
+_AUDIT_POLL = 1.0
+_AUDIT_RETRY = 60.0
+_LISTING = 60.0
+_LISTING_WITHOUT_AUDIT = 3.0
+_LONGEST_ID = 255
+
+
+class Discovery:
+    """The set of agents only grows. The audit log names those that a listing would miss."""
+
+    def __init__(
+        self, api: Api, feed: Feed, read: Callable[[str, int, int], Awaitable[Page]]
+    ) -> None:
+        self._api = api
+        self._feed = feed
+        self._audit = AuditScan(read, feed, self._follow)
+        self._batches: list[Batch] = []
+        self._batch_of: dict[str, Batch] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._audit_at = self._list_at = 0.0
+        self._audit_error: SourceError | None = None
+        self._listing_error: SourceError | None = None
+        self._listed = self._swept = False
+
+    async def run(self) -> NoReturn:
+        async with self._tasks:
+            addresses = await self._feed.addresses()
+            for agent in {Conversation.at(each).agent for each in addresses if each != AUDIT}:
+                self._watch(agent)
+            while True:
+                await self._scan_audit()
+                await self._list_agents()
+                self._report()
+                await asyncio.sleep(_AUDIT_POLL)
+
+    async def _scan_audit(self) -> None:
+        now = time.monotonic()
+        if now < self._audit_at:
+            return
+        try:
+            whole = await self._audit.catch_up()
+        except SourceError as error:
+            if _is_forbidden(error):
+                self._audit_at = now + _AUDIT_RETRY
+                if not _is_forbidden(self._audit_error):
+                    self._feed.falls_short(
+                        "the key cannot read the audit log, so there are no audit Events and an "
+                        "agent that lives under 3 s may be missed; grant it the `audit` verb"
+                    )
+            self._audit_error = error
+            self._list_at = min(self._list_at, now + _LISTING_WITHOUT_AUDIT)
+        else:
+            self._audit_error = None
+            if not whole:
+                self._list_at = now
+
+    async def _list_agents(self) -> None:
+        if time.monotonic() < self._list_at:
+            return
+        try:
+            after = ""
+            while True:
+                reply = await self._api.request(f"/v1/agents?limit={PAGE_SIZE}{after}")
+                agents, cursor = wire.listing(reply)
+                for agent in agents:
+                    if agent not in self._batch_of:
+                        self._follow(agent)
+                if cursor is None or after == (after := f"&after={quote(cursor, safe='')}"):
+                    break
+        except SourceError as error:
+            self._listing_error = error
+        else:
+            self._listing_error, self._listed = None, True
+        in_doubt = self._audit_error or self._listing_error
+        self._list_at = time.monotonic() + (_LISTING_WITHOUT_AUDIT if in_doubt else _LISTING)
+
+    def _follow(self, agent: str) -> None:
+        if batch := self._batch_of.get(agent):
+            batch.reopen()
+        elif len(agent) <= _LONGEST_ID:
+            # Its row in the store keeps it followed, even if it is forgotten while we are down.
+            self._feed.announce(Notice(Conversation(agent).address, 0, live=False))
+            self._watch(agent)
+        else:
+            self._feed.malformed()
+
+    def _watch(self, agent: str) -> None:
+        if not (self._batches and self._batches[-1].add(agent)):
+            batch = Batch(self._api, self._feed, self._report, live=self._swept)
+            batch.add(agent)
+            self._batches.append(batch)
+            self._tasks.create_task(batch.run())
+        self._batch_of[agent] = self._batches[-1]
+
+    def _report(self) -> None:
+        audit_error = None if _is_forbidden(self._audit_error) else self._audit_error
+        errors = [self._listing_error, *(batch.error for batch in self._batches), audit_error]
+        if error := next(filter(None, errors), None):
+            self._feed.disconnected(error)
+        elif self._listed:
+            self._feed.connected()
+            if all(batch.surveyed for batch in self._batches):
+                self._swept = True
+                if self._feed.sweep_due:
+                    self._feed.swept()
+
+
+def _is_forbidden(error: SourceError | None) -> bool:
+    return isinstance(error, Refused) and error.gone

@@ -1,0 +1,142 @@
+"""Wardrik's JSON."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from followd.event import Record
+from followd.sources import envelope
+from followd.sources.envelope import JSON_ERRORS, Name, SequenceNumber, Time
+from followd.sources.source import Page, Unreadable
+from followd.sources.wardrik.addresses import Conversation, read_cursor
+
+T = TypeVar("T")
+
+_DROPPED = "wardrik.events.dropped"
+_ENDINGS = ("completed", "failed", "cancelled", "deadline_exceeded")
+_OUTCOMES = {f"wardrik.run.{ending}": ending for ending in _ENDINGS}
+# Every event has a trace id, but only in these is it a run's.
+_IN_A_RUN = re.compile(
+    r"wardrik\.(?:(?:run|step|tool_call|subagent|interrupt|evaluation|reasoning)\."
+    r"|message\.(?!created$))"
+).match
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-").match
+
+_Digits = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}$")]
+
+
+class _CloudEvent(msgspec.Struct, gc=False):
+    id: Name
+    type: Name
+    time: Time
+    sequence: str | SequenceNumber | None = None
+    traceparent: str | None = None
+    data: Any = None
+
+
+class _Dropped(msgspec.Struct):
+    oldest: SequenceNumber
+
+
+class _Frame(msgspec.Struct):
+    sequence: _Digits | SequenceNumber | None = None
+    agent: str | None = None
+    conversation: str | None = None
+
+
+class _Listed(msgspec.Struct):
+    id: str
+
+
+class _Listing(msgspec.Struct):
+    agents: list[_Listed]
+    next: str | None = None
+
+
+class _Head(msgspec.Struct):
+    cursor: Any
+
+
+_decode_event = envelope.decoder(_CloudEvent)
+
+
+def _record(text: bytes) -> Record | None:
+    event = _decode_event(text)
+    record = Record(0, event.id, event.type, event.time, msgspec.Raw(text))
+    if event.type == _DROPPED:
+        record.sequence = msgspec.convert(event.data, _Dropped).oldest - 1
+        record.marks_loss = True
+    elif event.sequence is None:
+        return None  # Live only: Wardrik keeps no such event, so nobody can be promised it.
+    elif not (digits := str(event.sequence)).isdecimal() or len(digits) > 18:
+        raise ValueError("its `sequence` is not a number")
+    else:
+        record.sequence = int(digits)
+        if _IN_A_RUN(event.type):
+            record.run_id = _run_id(event)
+            record.outcome = _OUTCOMES.get(event.type)
+    return record
+
+
+def _run_id(event: _CloudEvent) -> str | None:
+    match event.data:
+        case {"run": {"id": str(run_id)}} if event.type.startswith("wardrik.run."):
+            return str(msgspec.convert(run_id, Name))
+    trace = _TRACEPARENT(event.traceparent or "")
+    return trace[1] if trace else None
+
+
+def events(envelopes: list[bytes], more: bool = False) -> Page:
+    return envelope.read_page(envelopes, _record, more)
+
+
+def page(body: bytes, limit: int, *, audit: bool) -> Page:
+    envelopes, fields = envelope.split(body)
+    if "next" not in fields:
+        raise Unreadable("it has no `next`")
+    if not audit:
+        # Unused, but if we cannot read Wardrik's cursor it may well misread ours.
+        read_cursor(bytes(fields["next"]).strip(b'"').decode(errors="replace"))
+    return events(envelopes, more=len(envelopes) >= limit)
+
+
+def frame(text: bytes) -> tuple[Conversation, int] | None:
+    """The log and sequence of a streamed event; None if it is not a stored one."""
+    event = _decode(text, _Frame)
+    if event.agent is None or event.sequence is None:
+        return None
+    return Conversation(event.agent, event.conversation), int(event.sequence)
+
+
+def heads(body: bytes) -> dict[Conversation, int]:
+    return read_cursor(_decode(body, _Head).cursor)
+
+
+def listing(body: bytes) -> tuple[list[str], str | None]:
+    """The agents on a page of the listing, and the way to the next page."""
+    reply = _decode(body, _Listing)
+    return [row.id for row in reply.agents], reply.next
+
+
+def agent_named_in(record: Record) -> str | None:
+    """The agent that an audit event is about."""
+    match envelope.decode_any(bytes(record.envelope)):
+        case {"data": {"agent": {"id": str(agent)}}} if agent:
+            return agent
+    return None
+
+
+def decisions(interaction_id: str, decision: str) -> str:
+    """The body that decides one interrupt. A whole body is passed on as it is."""
+    fields = _decode(decision.encode(), dict[str, msgspec.Raw])
+    if "decisions" in fields:
+        return decision
+    return msgspec.json.encode({"decisions": [{**fields, "id": interaction_id}]}).decode()
+
+
+def _decode(text: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(envelope.scrub(text), type=shape)
+    except JSON_ERRORS as error:
+        raise Unreadable(f"not the JSON that Wardrik uses ({type(error).__name__})") from None
