@@ -1,0 +1,89 @@
+"""/metrics, /healthz and /readyz."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
+
+from followd.errors import FollowdError
+from followd.observe.health import Watchdog
+from followd.observe.logs import log
+from followd.observe.metrics import Metrics
+from followd.observe.store_metrics import StoreMetrics
+from followd.store.figures import Figures
+from followd.text import locate
+
+_FIGURES_KEPT = 1.0
+_FIGURES_TIMEOUT = 2.0
+
+
+class Endpoints:
+    def __init__(
+        self,
+        metrics: Metrics,
+        watchdog: Watchdog,
+        is_ready: Callable[[], bool],
+        read_figures: Callable[[], Awaitable[Figures | None]],
+    ) -> None:
+        self._registry = metrics.registry
+        self._watchdog = watchdog
+        self._is_ready = is_ready
+        self._read_figures = read_figures
+        self._store = StoreMetrics()
+        self._registry.register(self._store)
+        self._fresh_until = 0.0
+        self._reading = asyncio.Lock()
+
+    @asynccontextmanager
+    async def serving(self, listen: str) -> AsyncIterator[str]:
+        """Yields the address that was bound."""
+        application = web.Application()
+        application.router.add_get("/metrics", self._metrics)
+        application.router.add_get("/healthz", self._healthz)
+        application.router.add_get("/readyz", self._readyz)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        host, _, port = listen.rpartition(":")
+        try:
+            try:
+                await web.TCPSite(runner, host.strip("[]") or None, int(port)).start()
+            except OSError as error:
+                raise FollowdError(
+                    f"FOLLOWD_LISTEN is {listen}, which cannot be used ({error.strerror}); "
+                    "give this replica another port"
+                ) from None
+            yield f"{host}:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        await self._refresh_figures()
+        # The default registry has the process's own metrics, and any that handlers keep.
+        body = generate_latest(self._registry) + generate_latest(REGISTRY)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _refresh_figures(self) -> None:
+        """Only on a scrape, so that an idle replica that nobody watches stays idle."""
+        async with self._reading:
+            if time.monotonic() < self._fresh_until:
+                return
+            try:
+                async with asyncio.timeout(_FIGURES_TIMEOUT):
+                    self._store.figures = await self._read_figures()
+            except Exception as error:  # A scrape is answered whatever Postgres does.
+                self._store.figures = None
+                log.debug("store_figures_unavailable", error=locate(error))
+            self._fresh_until = time.monotonic() + _FIGURES_KEPT
+
+    async def _healthz(self, _: web.Request) -> web.Response:
+        if stalled := self._watchdog.stalled():
+            return web.Response(status=503, text=f"stalled: {', '.join(stalled)}\n")
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, _: web.Request) -> web.Response:
+        if not self._is_ready():
+            return web.Response(status=503, text="starting, stopping, or without Postgres\n")
+        return web.Response(text="ok\n")
