@@ -1,0 +1,1 @@
+"""What to fetch next, and storing what was fetched."""

@@ -1,0 +1,107 @@
+"""What `followd doctor` checks of a source: each thing that followd assumes and cannot know."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+
+from followd.errors import FollowdError
+from followd.event import Record
+from followd.finding import Finding
+from followd.ingest.continuity import follow_on
+from followd.ingest.survey import Survey
+from followd.sources.source import Quota, Source, SourceError
+from followd.text import printable
+
+_STREAM_PATIENCE = 10.0
+
+
+async def check_source(source: Source) -> AsyncIterator[Finding]:
+    quotas: list[Quota] = []
+    source.on_quota = quotas.append
+    survey = Survey([])
+    try:
+        await survey.take(source)
+    except FollowdError as error:
+        yield Finding("FAIL", str(error))
+        return
+    heads = {address: head for address, head in survey.heads.items() if head}
+    yield Finding("ok", f"the credential works, and a sweep announced {len(heads):,} logs")
+    if survey.unreadable:
+        yield Finding("FAIL", f"{survey.unreadable} notices are malformed; report this to followd")
+    for shortcoming in survey.shortcomings:
+        yield Finding("warn", shortcoming)
+    if source.rate:
+        yield _check_rate(quotas)
+    if not heads:
+        yield Finding("warn", "there are no Events yet; run this again once there are some")
+        return
+
+    address = max(heads, key=heads.__getitem__)
+    try:
+        records = await _first_page(source, address, heads[address])
+    except FollowdError as error:
+        yield Finding("FAIL", f"the first page of {printable(address)} is unusable: {error}")
+        return
+    yield Finding(
+        "ok", f"pages of up to {source.page_size} are readable, and numbered without gaps"
+    )
+    if len(records) < min(source.page_size, heads[address] - records[0].sequence + 1):
+        yield Finding("warn", f"a page held only {len(records)} Events, so backfill will be slower")
+    if source.stream:
+        yield await _tried(
+            "a log's own stream carries the same Events as its pages",
+            "followd will use pages instead; FOLLOWD_MAX_STREAMS=0 saves it the tries",
+            _same_on_stream(source, address, records[0]),
+        )
+    if source.interaction_type:
+        yield await _tried(
+            "the list of open Interactions is readable",
+            "followd.interactions will stay empty; check the credential's scopes",
+            source.interactions(address),
+        )
+        if run_id := next((record.run_id for record in records if record.run_id), None):
+            yield await _tried(
+                "a Run's record is readable",
+                "`followd tail --run` cannot show a queued Run",
+                source.run_state(address, run_id),
+            )
+
+
+def _check_rate(quotas: list[Quota]) -> Finding:
+    for rate, remaining in quotas:
+        if rate and remaining is not None:
+            limit = f"{rate.per_second:g} requests a second, burst {rate.burst:g}"
+            return Finding("ok", f"the rate limit is {limit}, of which {remaining} are left")
+    return Finding(
+        "warn",
+        "replies have no usable RateLimit headers, so followd keeps to the documented limit and "
+        "cannot see what other clients spend; check that no proxy strips them",
+    )
+
+
+async def _first_page(source: Source, address: str, head: int) -> list[Record]:
+    page = await source.page(address, 0, source.page_size)
+    records, trouble = follow_on(0, None, page)
+    if trouble or not records:
+        raise FollowdError(trouble.reason if trouble else f"it is empty, but the head is {head}")
+    return list(records)
+
+
+async def _same_on_stream(source: Source, address: str, first: Record) -> None:
+    assert source.stream
+    try:
+        async with asyncio.timeout(_STREAM_PATIENCE), source.stream(address, 0) as stream:
+            async for page in stream:
+                if page.records and page.records[0].id == first.id:
+                    return
+                break
+    except TimeoutError:
+        raise SourceError("it sent nothing; is a proxy buffering it?") from None
+    raise SourceError("it began with something else")
+
+
+async def _tried(assumption: str, consequence: str, check: Awaitable[object]) -> Finding:
+    try:
+        await check
+    except SourceError as error:
+        return Finding("warn", f"it is not so that {assumption} ({error}); {consequence}")
+    return Finding("ok", assumption)

@@ -1,0 +1,111 @@
+"""Notices on their way to the store. The reader that fills this never waits."""
+
+import time
+from collections.abc import Callable, Coroutine
+from itertools import islice
+from typing import Any, NamedTuple
+
+from followd.event import Notice
+from followd.observe.logs import log
+from followd.observe.metrics import SourceMetrics
+from followd.sources.source import SourceError
+from followd.store.logs import Checkpoint
+
+LONGEST_ADDRESS = 2400
+"""In bytes: what a Postgres index can hold."""
+_NOTICES_A_WRITE = 500
+
+
+class Delivery(NamedTuple):
+    notices: list[Notice]
+    watermark: str | None
+    """Set only when no notice before it is still in the inbox."""
+    swept: bool | None
+
+
+class Inbox:
+    """The `Feed` of a leader. It keeps one notice a log, however far behind the store is."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        sweep_interval: float,
+        metrics: SourceMetrics,
+        addresses: Callable[[], Coroutine[Any, Any, list[str]]],
+        on_news: Callable[[], None],
+        on_connection: Callable[[bool, SourceError | None], None],
+    ) -> None:
+        self.watermark = checkpoint.watermark
+        self.addresses = addresses
+        self._sweep_interval = sweep_interval
+        age = sweep_interval if checkpoint.sweep_age is None else checkpoint.sweep_age
+        self._sweep_at = time.monotonic() + sweep_interval - age
+        self._metrics = metrics
+        self._on_news = on_news
+        self._on_connection = on_connection
+        self._live: dict[str, Notice] = {}
+        self._backfill: dict[str, Notice] = {}
+        self._unsaved_watermark: str | None = None
+        self._unsaved_sweep: bool | None = None
+
+    @property
+    def sweep_due(self) -> bool:
+        return time.monotonic() >= self._sweep_at
+
+    def announce(self, notice: Notice) -> None:
+        address = notice.address
+        if not address.isprintable() or len(address.encode()) > LONGEST_ADDRESS:
+            self.malformed()
+            return
+        self._metrics.notices.inc()
+        lane = self._live if notice.live else self._backfill
+        if earlier := lane.get(address):
+            higher = max(notice, earlier, key=lambda each: each.head)
+            notice = higher._replace(doubt=notice.doubt or earlier.doubt)
+        lane[address] = notice
+        self._on_news()
+
+    def mark(self, watermark: str) -> None:
+        self.watermark = self._unsaved_watermark = watermark
+        self._on_news()
+
+    def swept(self) -> None:
+        self._metrics.sweeps.inc()
+        self._sweep_at = time.monotonic() + self._sweep_interval
+        self._unsaved_sweep = True
+        self._on_news()
+
+    def malformed(self) -> None:
+        self._metrics.malformed_notices.inc()
+        if not self.sweep_due:
+            log.warning("notice_malformed", remedy="none needed: a sweep follows")
+        self._sweep_at = 0
+        self._unsaved_sweep = False
+        self._on_news()
+
+    def falls_short(self, shortcoming: str) -> None:
+        log.warning("source_limited", remedy=shortcoming)
+
+    def connected(self) -> None:
+        self._on_connection(True, None)
+
+    def disconnected(self, error: SourceError | None) -> None:
+        self._on_connection(False, error)
+
+    def __bool__(self) -> bool:
+        unsaved = self._unsaved_watermark is not None or self._unsaved_sweep is not None
+        return bool(self._live or self._backfill or unsaved)
+
+    def take(self) -> Delivery:
+        """The next few notices, live ones first: a sweep must not hold them up."""
+        notices = _take(self._live, _NOTICES_A_WRITE)
+        notices += _take(self._backfill, _NOTICES_A_WRITE - len(notices))
+        if self._live or self._backfill:
+            return Delivery(notices, None, None)
+        delivery = Delivery(notices, self._unsaved_watermark, self._unsaved_sweep)
+        self._unsaved_watermark = self._unsaved_sweep = None
+        return delivery
+
+
+def _take(lane: dict[str, Notice], most: int) -> list[Notice]:
+    return [lane.pop(address) for address in list(islice(lane, most))]

@@ -1,0 +1,66 @@
+"""What becomes of a log that cannot go on."""
+
+from collections.abc import Callable
+
+from followd.backoff import backoff
+from followd.ingest.continuity import Trouble
+from followd.ingest.tracked import TrackedLog
+from followd.observe.logs import log as logger
+from followd.sources.source import Source
+from followd.store.logs import Logs
+
+_TRIES = 5
+
+
+class Troubles:
+    def __init__(self, source: Source, logs: Logs, pay: Callable[[], None]) -> None:
+        self._source = source
+        self._logs = logs
+        self._pay = pay
+
+    async def meet(self, log: TrackedLog, trouble: Trouble) -> float:
+        """Returns the seconds after which to try again, or 0 with the log marked `stale`."""
+        log.failures += 1
+        known = log.trouble is not None and log.trouble.startswith(f"{trouble.summary}:")
+        accepted = log.accepted and known
+        if not (trouble.certain or known or log.failures >= _TRIES):
+            return backoff(log.failures, first=0.25, cap=5)
+        renumbered = self._source.renumbers and trouble.kind in ("differs", "missing")
+        if renumbered or (accepted and trouble.kind == "differs"):
+            await self._begin_anew(log)
+        elif accepted:
+            to = log.head if trouble.resume_after is None else trouble.resume_after
+            await self._logs.jump(log.key, log.stored, to, trouble.reason)
+            logger.warning("gap_accepted", log_id=log.address, first=log.stored + 1, last=to)
+        else:
+            await self._logs.set_aside(log.key, log.stored, trouble.reason)
+            if not known:
+                logger.error(
+                    "log_set_aside",
+                    log_id=log.address,
+                    reason=trouble.reason,
+                    remedy="it is tried again now and then; `followd accept-gap` goes on past it",
+                )
+        log.stale = True
+        return 0
+
+    async def _begin_anew(self, log: TrackedLog) -> None:
+        """Find by bisection the last Event that survived, so that none is handled twice."""
+        shared, shared_id, highest = 0, None, log.stored
+        while shared < highest:
+            middle = (shared + highest + 1) // 2
+            self._pay()
+            page = await self._source.page(log.address, middle - 1, 2)
+            probe = next((record for record in page.records if not record.marks_loss), None)
+            if (
+                probe
+                and middle <= probe.sequence <= highest
+                and await self._logs.has_stored(log.address, probe)
+            ):
+                shared, shared_id = probe.sequence, probe.id
+            else:
+                highest = middle - 1
+        if shared == log.stored >= log.head:
+            await self._logs.confirm(log.key)  # A false alarm: nothing is missing after all.
+        elif new_id := await self._logs.restart(log.key, log.stored, shared, shared_id):
+            logger.warning("log_rewound", log_id=log.address, shared=shared, goes_on_as=new_id)

@@ -1,0 +1,100 @@
+"""Storing fetched Events, as many logs' in one transaction as are ready."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from followd.event import Record
+from followd.ingest.tracked import TrackedLog
+from followd.observe.metrics import SourceMetrics
+from followd.store.logs import LOGS_A_STORE, Logs, NewPage, new_page, split_by_size
+
+_BYTES_A_WRITE = 2 * 2**20
+_SMALL = 2**14
+
+
+class _Write(NamedTuple):
+    log: TrackedLog
+    pages: list[NewPage]
+    done: asyncio.Future[None]
+
+
+class Writer:
+    def __init__(
+        self,
+        logs: Logs,
+        interaction_type: str | None,
+        metrics: SourceMetrics,
+        on_queued: Callable[[], None],
+        on_work: Callable[[Sequence[int]], None],
+    ) -> None:
+        self.backfill_events = self.backfill_logs = 0
+        self._logs = logs
+        self._interaction_type = interaction_type
+        self._metrics = metrics
+        self._on_queued = on_queued
+        self._on_work = on_work
+        self._queue: deque[_Write] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    def store(self, log: TrackedLog, records: Sequence[Record]) -> asyncio.Future[None]:
+        """Queue the records that follow `log.stored`.
+
+        When the future is done, either the log has moved on or it is `stale`.
+        """
+        pages, after = [], log.stored
+        for part in split_by_size(records):
+            pages.append(new_page(log.key, after, part, log.live, self._interaction_type))
+            after = part[-1].sequence
+        log.storing = True
+        write = _Write(log, pages, asyncio.get_running_loop().create_future())
+        # A few live Events go first; a live log with pages to catch up waits its turn.
+        if log.live and sum(len(page.body) for page in pages) < _SMALL:
+            self._queue.appendleft(write)
+        else:
+            self._queue.append(write)
+        self._on_queued()
+        return write.done
+
+    async def flush(self) -> None:
+        writes = self._take()
+        stored = await self._logs.store(
+            [page for write in writes for page in write.pages],
+            [write.log.address for write in writes],
+        )
+        self._on_work(stored.woken)
+        for log, pages, done in writes:
+            log.storing = False
+            if log.key in stored.refused:
+                log.stale = True
+            else:
+                self._advance(log, pages)
+                log.check_due = log.key in stored.to_check
+            if not done.done():
+                done.set_result(None)
+
+    def _take(self) -> list[_Write]:
+        writes: list[_Write] = []
+        size = 0
+        while self._queue and size < _BYTES_A_WRITE and len(writes) < LOGS_A_STORE:
+            writes.append(self._queue.popleft())
+            size += sum(len(page.body) for page in writes[-1].pages)
+        return writes
+
+    def _advance(self, log: TrackedLog, pages: list[NewPage]) -> None:
+        last = pages[-1]
+        events = sum(page.events for page in pages)
+        log.stored, log.last_id, log.head = last.upto, last.last_id, max(log.head, last.upto)
+        log.failures, log.trouble, log.accepted = 0, None, False
+        if any(page.asks for page in pages):
+            log.checks, log.check_after = 0, 0
+        self._metrics.stored.inc(events)
+        if log.live:
+            self._metrics.latency.observe(max(time.time() - last.newest.timestamp(), 0))
+        else:
+            self.backfill_events += events
+            self.backfill_logs += log.stored == log.head
