@@ -1,0 +1,72 @@
+"""Keeps `followd.runs`, and the Interactions that a Run's own Events tell of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from followd.event import Event, pack, record_of
+from followd.handler import RUNS_HANDLER, Handler
+from followd.store.database import in_schema
+from followd.store.logs import news_token
+
+_STATUS = {"started": "running", "resumed": "running", "interrupted": "interrupted"}
+_ENDINGS = ("completed", "failed", "cancelled", "crashed", "deadline_exceeded")
+_TYPES = [*(f"*.run.{step}" for step in (*_STATUS, *_ENDINGS)), "*.interrupt.resolved"]
+
+# The first ending stands, whatever comes after it.
+_SAVE_RUN = """
+INSERT INTO followd.run_states AS run VALUES ($1, $2, $3, $4, $5, $6, $7)
+ON CONFLICT (log_id, run_id) DO UPDATE SET
+    status = CASE WHEN run.ending IS NULL THEN excluded.status ELSE run.status END,
+    started_at = coalesce(run.started_at, excluded.started_at),
+    ended_at = coalesce(run.ended_at, excluded.ended_at),
+    ending = coalesce(run.ending, excluded.ending)
+"""
+# Each step of a Run closes its interrupts, or one of them; an interruption lists them all anew.
+_SAVE_INTERRUPTS = """
+WITH closed AS (
+    DELETE FROM followd.open_interactions
+    WHERE log_id = $1 AND run_id = $2 AND id = coalesce($4, id))
+INSERT INTO followd.open_interactions (log_id, run_id, source, id, data)
+SELECT $1, $2, $3, item ->> 'id', item FROM jsonb_array_elements($5) item WHERE item ->> 'id' <> ''
+"""
+
+
+def runs_handler(schema: str) -> Handler:
+    async def keep_runs(events: Sequence[Event], tx: Any) -> None:
+        events = [event for event in events if event.run_id]
+        runs = [row for event in events if (row := _run_row(event))]
+        await tx.executemany(in_schema(_SAVE_RUN, schema), runs)
+        if interrupts := [row for event in events if (row := _interrupts_row(event))]:
+            await tx.executemany(in_schema(_SAVE_INTERRUPTS, schema), interrupts)
+        if ended := {news_token(event.log_id) for event in events if event.outcome}:
+            notify = in_schema("SELECT pg_notify('followd.runs', $1)", schema)
+            await tx.execute(notify, " ".join(ended))
+
+    return Handler(RUNS_HANDLER, "batch_handler", keep_runs, types=_TYPES, concurrency=2)
+
+
+def _step(event: Event) -> str:
+    return event.type.rpartition(".")[2]
+
+
+def _run_row(event: Event) -> tuple[object, ...] | None:
+    run = (event.log_id, event.run_id, event.source)
+    if event.outcome:
+        return (*run, event.outcome, None, event.time, pack([record_of(event)]))
+    if status := _STATUS.get(_step(event)):
+        return (*run, status, event.time if _step(event) == "started" else None, None, None)
+    return None
+
+
+def _interrupts_row(event: Event) -> tuple[object, ...] | None:
+    run = (event.log_id, event.run_id, event.source)
+    if event.outcome:
+        return (*run, None, [])
+    if _step(event) not in ("interrupted", "resolved"):
+        return None
+    match event.data:
+        case {"interrupts": list(interrupts)}:
+            return (*run, None, interrupts)
+        case {"interrupt": {"id": resolved}}:
+            return (*run, str(resolved), [])
+    return None

@@ -1,0 +1,1 @@
+"""Running handlers: grouping, failure and backoff."""

@@ -1,0 +1,80 @@
+"""Calling a user's function, which may do anything, including never return."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from followd.dispatch.pace import TIME_SLICE
+from followd.event import Event
+from followd.handler import Handler
+
+
+class CallTimedOut(Exception):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(f"the call did not return within its `timeout` of {timeout:g} s")
+
+
+class CallHung(Exception):
+    """The call was given up before its timeout, for the sake of other logs."""
+
+
+class Calls:
+    """One group's calls. They run in a task of their own, so that it can be left behind."""
+
+    def __init__(self, handler: Handler, events: Sequence[Event], *extra: object) -> None:
+        self.handled = 0
+        self.seconds = 0.0
+        self.error: BaseException | None = None
+        self._handler = handler
+        self._events = events
+        self._extra = extra
+        self._call_started = time.monotonic()
+        self._given_up = False
+
+    async def run(self, patience: float, may_linger: Callable[[], bool]) -> None:
+        """A call that outlasts `patience` is given up, unless it may linger until its timeout."""
+        if not self._events:
+            return
+        started = self._call_started = time.monotonic()
+        timeout = self._handler.timeout
+        task = asyncio.create_task(self._call_all())
+        try:
+            while not task.done():
+                if (left := self._call_started + patience - time.monotonic()) > 0:
+                    await asyncio.wait([task], timeout=max(left, 0.001))
+                elif patience < timeout and may_linger():
+                    patience = timeout
+                else:
+                    self.error = CallHung() if patience < timeout else CallTimedOut(timeout)
+                    break
+        finally:
+            self._given_up = not task.done()
+            task.cancel()  # Not awaited: a handler may swallow it.
+            self.seconds = time.monotonic() - started
+        if task.cancelled():
+            self.error = asyncio.CancelledError()
+
+    @property
+    def left_running(self) -> bool:
+        return self._given_up
+
+    async def _call_all(self) -> None:
+        function, extra = self._handler.function, self._extra
+        try:
+            if self._handler.kind == "batch_handler":
+                # A copy, since the cursors are worked out from ours.
+                await function(list(self._events), *extra)
+                self.handled = len(self._events)
+                return
+            enough_at = self._call_started + TIME_SLICE
+            for event in self._events:
+                await function(event, *extra)
+                if self._given_up:
+                    return
+                self.handled += 1
+                self._call_started = now = time.monotonic()
+                if now > enough_at:
+                    return
+        except BaseException as error:  # Even CancelledError or SystemExit is this Event's failure.
+            if not self._given_up:
+                self.error = error

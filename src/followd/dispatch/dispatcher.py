@@ -1,0 +1,101 @@
+"""All of a replica's handlers."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from followd.dispatch.runner import Runner
+from followd.handler import Handler
+from followd.observe.health import Watchdog
+from followd.observe.logs import log
+from followd.observe.metrics import HandlerMetrics, Metrics
+from followd.store import handlers as registry
+from followd.store.database import Database
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        handlers: Sequence[Handler],
+        database: Database,
+        metrics: Metrics,
+        watchdog: Watchdog,
+        retry_cap: float,
+        tasks: asyncio.TaskGroup,
+        on_failure: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
+        self.versions = {handler.name: handler.version for handler in handlers}
+        self._database = database
+        self._runners = [
+            Runner(
+                handler,
+                database,
+                HandlerMetrics(metrics, handler.name),
+                watchdog,
+                retry_cap,
+                tasks,
+                partial(self._wake_followers, handler.name),
+                on_failure,
+            )
+            for handler in handlers
+        ]
+        self._registered: dict[int, Runner] = {}
+        self._stopping = False
+
+    async def register(self) -> None:
+        """No handler runs before this."""
+        rows = await registry.register(self._database, [each.handler for each in self._runners])
+        for runner, (key, name, state) in zip(self._runners, rows, strict=True):
+            if state != "active":
+                command = "resume" if state == "paused" else "replay MODULE:APP"
+                remedy = f"`followd {command} {name}` starts it"
+                log.warning("handler_idle", handler=name, state=state, remedy=remedy)
+            await runner.pool.open()
+            self._registered[key] = runner
+        self.wake(self._registered)
+
+    def enable(self) -> None:
+        for runner in self._runners:
+            runner.enabled = not self._stopping
+
+    async def disable(self) -> None:
+        """Claim nothing more, and trust no open connection: Postgres is away."""
+        for runner in self._runners:
+            runner.enabled = False
+            await runner.pool.forget_connections()
+
+    def wake(self, handlers: Iterable[int]) -> None:
+        for key in handlers:
+            if runner := self._registered.get(key):
+                runner.wake()
+
+    async def settle(self) -> None:
+        """Look for work, and return once no handler finds any that is due."""
+        self.wake(self._registered)
+        while workers := self._workers():
+            await asyncio.wait(workers)
+
+    async def drain(self, seconds: float) -> None:
+        """Let open transactions finish for that long, then roll back the rest."""
+        self._stopping = True
+        for runner in self._runners:
+            runner.enabled = False
+        if workers := self._workers():
+            await asyncio.wait(workers, timeout=seconds)
+            for task in workers:
+                task.cancel()
+            await asyncio.wait(workers)
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.enabled = False
+        for runner in self._registered.values():
+            runner.pool.close()
+
+    def _workers(self) -> list[asyncio.Task[None]]:
+        return [task for runner in self._runners for task in runner.workers]
+
+    def _wake_followers(self, name: str) -> None:
+        for runner in self._registered.values():
+            if runner.handler.after == name:
+                runner.wake()

@@ -1,0 +1,55 @@
+"""How large a handler's groups are, and how many run at once. Pure: the clock is passed in."""
+
+import math
+
+from followd.handler import Handler
+
+TIME_SLICE = 0.1
+"""A group takes no further call after this many seconds, so no transaction stays open for long."""
+_BATCH_SLICE = 0.5
+_SMALLEST_BATCH = 100
+"""A batch is not cut below this for being slow: its cost may well be per call."""
+_LEAST_PATIENCE = 2.0
+_NARROW_FOR = 30.0
+
+
+class Pace:
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._batches = handler.kind == "batch_handler"
+        self._size = 5 * _SMALLEST_BATCH if self._batches else 1
+        self._usual_call = 0.0
+        self._serial_until = self._single_until = -math.inf
+
+    def size(self, now: float) -> int:
+        return 1 if now < self._single_until else min(self._size, self._handler.max_events)
+
+    def width(self, now: float) -> int:
+        return 1 if now < self._serial_until else self._handler.concurrency
+
+    @property
+    def patience(self) -> float:
+        """How long a call may hold up the rest of its group."""
+        return min(max(_LEAST_PATIENCE, 4 * self._usual_call), self._handler.timeout)
+
+    def succeeded(self, events: int, seconds: float, *, full: bool) -> None:
+        if not events:
+            return
+        call = seconds if self._batches else seconds / events
+        self._usual_call += (call - self._usual_call) * 0.3
+        fits = int((_BATCH_SLICE if self._batches else TIME_SLICE) * events / max(seconds, 1e-6))
+        if self._batches:
+            fits = max(fits, _SMALLEST_BATCH if seconds < self._handler.timeout / 4 else events)
+        ceiling = max(4 * events, self._size) if full else self._size
+        self._size = max(1, min(fits, ceiling, self._handler.max_events))
+
+    def failed(self, events: int) -> None:
+        """Smaller groups waste less while Events keep failing."""
+        if events > 1:
+            self._size = max(1, min(self._size, events) // 2)
+
+    def deadlocked(self, now: float) -> None:
+        """First stop racing ourselves; if that is not enough, hold one Event's locks at a time."""
+        if now < self._serial_until:
+            self._single_until = now + _NARROW_FOR
+        self._serial_until = now + _NARROW_FOR
