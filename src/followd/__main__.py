@@ -1,0 +1,3 @@
+from followd.cli import main
+
+main()

@@ -1,0 +1,164 @@
+"""The App: a user's handlers, and the way to run them."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack
+
+import asyncpg
+
+from followd.client import Client
+from followd.errors import FollowdError
+from followd.event import Event
+from followd.handler import BUILTIN_PREFIX, Handler, Kind, Options, is_async_of
+from followd.settings import Settings
+from followd.text import explain, nearest
+
+if TYPE_CHECKING:
+    Tx = asyncpg.Connection[Any]
+else:
+    Tx = asyncpg.Connection
+
+F = TypeVar("F", bound=Callable[..., Awaitable[object]])
+HandlerT = TypeVar("HandlerT", bound=Callable[[Event, Tx], Awaitable[object]])
+BatchHandlerT = TypeVar("BatchHandlerT", bound=Callable[[Sequence[Event], Tx], Awaitable[object]])
+ListenerT = TypeVar("ListenerT", bound=Callable[[Event], Awaitable[object]])
+ResetT = TypeVar("ResetT", bound=Callable[[Tx], Awaitable[object]])
+
+Lifespan = (
+    Callable[["App"], AbstractAsyncContextManager[object]]
+    | Callable[[], AbstractAsyncContextManager[object]]
+)
+TokenProvider = Callable[[], Awaitable[str]]
+
+_LISTENER_DEFAULTS = Options(start="now", concurrency=16)
+
+
+class App:
+    """A set of handlers. A handler's name is its identity in the database.
+
+    `lifespan` makes an async context manager, and may take the app. It is entered once Postgres
+    answers, before any handler is called, and left after the last call.
+    `wamp_token` and `wardrik_token` are asked for a token on each reconnect and after a 401.
+    """
+
+    def __init__(
+        self,
+        *,
+        lifespan: Lifespan | None = None,
+        wamp_token: TokenProvider | None = None,
+        wardrik_token: TokenProvider | None = None,
+    ) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.resets: dict[str, Callable[[Tx], Awaitable[object]]] = {}
+        self.token_providers = {"wamp": wamp_token, "wardrik": wardrik_token}
+        self._lifespan = lifespan
+        self._running: tuple[str, Client] | None = None
+
+    def handler(self, name: str, **options: Unpack[Options]) -> Callable[[HandlerT], HandlerT]:
+        """Call `function(event, tx)` for each Event. Its writes through `tx` commit exactly once.
+
+        The call itself may be repeated after a rollback, so it should have no other effect.
+        """
+        return self._declare(name, "handler", options)
+
+    def batch_handler(
+        self, name: str, **options: Unpack[Options]
+    ) -> Callable[[BatchHandlerT], BatchHandlerT]:
+        """Like `handler`, with many Events a call: of several logs, each log's in order."""
+        return self._declare(name, "batch_handler", options)
+
+    def listener(self, name: str, **options: Unpack[Options]) -> Callable[[ListenerT], ListenerT]:
+        """Call `function(event)` in order, outside any transaction. A crash can repeat a call."""
+        return self._declare(name, "listener", _LISTENER_DEFAULTS | options)
+
+    def on_reset(self, name: str) -> Callable[[ResetT], ResetT]:
+        """`followd replay` calls `function(tx)` in the transaction that resets the cursors."""
+
+        def decorate(function: ResetT) -> ResetT:
+            if not is_async_of(function, 1):
+                raise FollowdError(f"on_reset {name!r}: it must be `async def` and take (tx)")
+            if name in self.resets:
+                raise FollowdError(f"{name!r} has two on_reset functions; keep one")
+            self.resets[name] = function
+            return function
+
+        return decorate
+
+    @property
+    def database_url(self) -> str:
+        """The URL of the Postgres in use, also when that is the embedded one."""
+        return self._while_running("database_url")[0]
+
+    @property
+    def client(self) -> Client:
+        """A `Client` on the Postgres in use, for listeners."""
+        return self._while_running("client")[1]
+
+    async def run(self, settings: Settings | None = None) -> NoReturn:
+        """Run the service in your own program, until cancelled. Cancelling stops it cleanly.
+
+        Signals and the logging set-up are left to you.
+        """
+        # Imported here, so that a web app that needs only `Client` does not load the service.
+        from followd.builtin import builtin_handlers
+        from followd.service import Service
+        from followd.sources.configured import open_sources
+
+        settings = settings or Settings.load()
+        async with (
+            open_sources(settings, self.token_providers) as sources,
+            builtin_handlers(settings) as builtin,
+        ):
+            service = Service(settings, sources, [*builtin, *self.handlers.values()])
+            await service.run(self.running(settings))
+
+    @asynccontextmanager
+    async def running(self, settings: Settings) -> AsyncIterator[None]:
+        """The span in which handlers may be called: inside the lifespan."""
+        for name in self.resets.keys() - self.handlers.keys():
+            raise FollowdError(f"on_reset {name!r} names no handler{nearest(name, self.handlers)}")
+        url = settings.required_database_url
+        async with Client(url, schema=settings.database_schema) as client:
+            self._running = (url, client)
+            try:
+                async with AsyncExitStack() as stack:
+                    await self._enter_lifespan(stack)
+                    yield
+            finally:
+                self._running = None
+
+    async def _enter_lifespan(self, stack: AsyncExitStack) -> None:
+        if self._lifespan is None:
+            return
+        lifespan: Callable[..., object] = self._lifespan
+        opened = lifespan(self) if inspect.signature(lifespan).parameters else lifespan()
+        if not isinstance(opened, AbstractAsyncContextManager):
+            raise FollowdError("`lifespan` needs the decorator @contextlib.asynccontextmanager")
+        try:
+            await stack.enter_async_context(opened)
+        except Exception as error:
+            raise FollowdError(f"the app's lifespan failed: {explain(error)}") from error
+
+    def _while_running(self, attribute: str) -> tuple[str, Client]:
+        if self._running is None:
+            raise FollowdError(f"app.{attribute} exists only in the lifespan and in handlers")
+        return self._running
+
+    def _declare(self, name: str, kind: Kind, options: Options) -> Callable[[F], F]:
+        if callable(name):
+            raise FollowdError(f'a {kind} needs a name, as in @app.{kind}("billing")')
+        for option in options.keys() - Options.__annotations__.keys():
+            known = Options.__annotations__
+            raise FollowdError(f"{kind} {name!r}: no option {option!r}{nearest(option, known)}")
+
+        def decorate(function: F) -> F:
+            handler = Handler(name, kind, function, **options)
+            if name in self.handlers:
+                raise FollowdError(f"two handlers are named {name!r}; rename one")
+            if name.startswith(BUILTIN_PREFIX):
+                raise FollowdError(f"names that start with {BUILTIN_PREFIX!r} are followd's own")
+            self.handlers[name] = handler
+            return function
+
+        return decorate

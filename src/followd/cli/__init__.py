@@ -1,0 +1,43 @@
+"""The `followd` command."""
+
+import sys
+
+import click
+
+from followd.cli import doctor, handlers, interactions, logs, run, status, tail, verify
+from followd.errors import FollowdError
+from followd.text import locate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="followd")
+def followd() -> None:
+    """Follow WAMP Cloud and Wardrik, and run your handlers on each Event exactly once.
+
+    Settings come from the environment or .env: WAMP_API and WAMP_TOKEN (or WARDRIK_API and
+    WARDRIK_TOKEN), and FOLLOWD_DATABASE_URL.
+
+    \b
+    Examples:
+      followd demo
+      followd run handlers:app
+      followd status --watch
+    """
+
+
+for module in (run, status, doctor, tail, interactions, handlers, logs, verify):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            followd.add_command(command)
+
+
+def main() -> None:
+    try:
+        followd()
+    except FollowdError as error:
+        click.echo(f"followd: {error}", err=True)
+        sys.exit(1)
+    except Exception as error:
+        # No traceback and no message: either could hold a token or an Event.
+        click.echo(f"followd: stopped by an unexpected {locate(error)}", err=True)
+        sys.exit(70)

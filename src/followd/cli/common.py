@@ -1,0 +1,150 @@
+"""What the commands share: the event loop, the database, the user's app, and wording."""
+
+import asyncio
+import functools
+import importlib
+import shlex
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import asyncpg
+import click
+import uvloop
+from pydantic import SecretStr
+
+from followd.app import App
+from followd.errors import FollowdError
+from followd.observe import logs
+from followd.settings import Settings
+from followd.store.database import Database
+from followd.store.migrate import require_current
+from followd.text import describe, explain, locate, nearest, printable
+
+if TYPE_CHECKING:
+    from followd.sources.source import Source
+
+P = ParamSpec("P")
+
+assume_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+app_for_token = click.option(
+    "--app", "app_path", metavar="MODULE:APP", help="The App whose callable gives the token."
+)
+
+
+def synchronous(function: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """Run a command on uvloop. Not `asyncio.run`, which waits for a handler that never ends."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        logs.configure("error", "console")
+        loop = uvloop.new_event_loop()
+        loop.set_exception_handler(_log_stray_error)
+        task = loop.create_task(function(*args, **kwargs))
+        try:
+            loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            task.cancel()
+            loop.run_until_complete(asyncio.wait([task]))
+            sys.exit(130)
+
+    return run
+
+
+def _log_stray_error(_: object, context: dict[str, Any]) -> None:
+    """asyncio's own report quotes the exception's message."""
+    if error := context.get("exception"):
+        logs.log.error("stray_error", error=locate(error))
+
+
+@contextmanager
+def with_database(settings: Settings, *, create: bool = False) -> Iterator[Settings]:
+    """The settings with a database URL: the user's, or else the embedded server's."""
+    if settings.database_url or not settings.embedded:
+        yield settings
+        return
+    from followd.testing.postgres import EmbeddedPostgres, default_folder
+
+    folder = settings.data_dir or default_folder()
+    if not (create or folder.expanduser().exists()):
+        yield settings
+        return
+    with EmbeddedPostgres(folder) as server:
+        logs.log.info(
+            "embedded_postgres",
+            folder=str(server.folder),
+            port=server.port,
+            remedy="set FOLLOWD_DATABASE_URL to use your own",
+        )
+        yield settings.model_copy(update={"database_url": SecretStr(server.url)})
+
+
+@asynccontextmanager
+async def connected(*, migrated: bool = True) -> AsyncIterator[tuple[Settings, Database]]:
+    with with_database(Settings.load(), create=not migrated) as settings:
+        database = await Database.open(
+            settings.required_database_url, settings.database_schema, tag="followd-command", size=2
+        )
+        try:
+            if migrated:
+                await require_current(database)
+            yield settings, database
+        except asyncpg.InsufficientPrivilegeError as error:
+            raise FollowdError(f"{describe(error)}; use the role that followd runs as") from None
+        finally:
+            await database.close()
+
+
+def sources_of(
+    settings: Settings, app_path: str | None
+) -> AbstractAsyncContextManager[dict[str, "Source"]]:
+    # Imported late, like all that needs aiohttp: `status` should not wait for it.
+    from followd.sources.configured import open_sources
+
+    return open_sources(settings, load_app(app_path).token_providers)
+
+
+def load_app(path: str | None) -> App:
+    """Import `module:name` from the working folder. No path is an app with no handlers."""
+    if path is None:
+        return App()
+    module_name, _, attribute = path.partition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    attribute = attribute or "app"
+    shown = repr(printable(path))
+    if not all(module_name.split(".")):
+        raise FollowdError(f"{shown} is not an app path; write module:app, as in handlers:app")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except FollowdError:
+        raise
+    except (Exception, SystemExit) as error:
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        if absent and f"{module_name}.".startswith(f"{absent}."):
+            here = (file.stem for file in Path.cwd().glob("*.py"))
+            raise FollowdError(
+                f"cannot load {shown}: no module {absent!r} in {Path.cwd()}{nearest(absent, here)}"
+            ) from None
+        raise FollowdError(f"cannot load {shown}: {explain(error)}") from None
+    apps = {name: value for name, value in vars(module).items() if isinstance(value, App)}
+    if attribute not in apps:
+        others = f"; did you mean {module_name}:{next(iter(apps))}?" if apps else ""
+        raise FollowdError(f"cannot load {shown}: {attribute!r} is not a followd.App there{others}")
+    return apps[attribute]
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes and sys.stdin.isatty():
+        click.confirm(question, abort=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def command_line(*words: str) -> str:
+    """A command that can be pasted, whatever a log's id holds."""
+    return shlex.join(["followd", *(printable(word, 3000) for word in words)])

@@ -1,0 +1,70 @@
+"""`followd interactions` and `followd decide`."""
+
+import dataclasses
+import json
+
+import click
+
+from followd.cli.common import app_for_token, connected, sources_of, synchronous
+from followd.errors import FollowdError
+from followd.store import directory
+from followd.store.interactions import list_open, request_check
+from followd.text import printable
+
+
+@click.command()
+@click.argument("log_id", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
+@synchronous
+async def interactions(log_id: str | None, as_json: bool) -> None:
+    """List the questions, plans and approvals that wait for a person.
+
+    \b
+    Examples:
+      followd interactions
+      followd interactions agents/triage --json
+    """
+    async with connected() as (_, database):
+        if log_id:
+            await directory.find_log(database, log_id)
+        still_open = await list_open(database, log_id)
+    if as_json:
+        rows = [dataclasses.asdict(each) for each in still_open]
+        click.echo(json.dumps(rows, indent=2, default=lambda time: time.isoformat()))
+        return
+    for each in still_open:
+        data = printable(json.dumps(each.data, ensure_ascii=False), 300)
+        click.echo(f"{printable(each.log_id, 3000)}  {printable(each.id)}  {data}")
+    if not still_open:
+        click.echo("Nothing is waiting for a person.")
+
+
+@click.command()
+@click.argument("log_id")
+@click.argument("interaction_id", metavar="ID")
+@click.option("--json", "body", metavar="BODY", required=True, help="The decision, as JSON.")
+@app_for_token
+@synchronous
+async def decide(log_id: str, interaction_id: str, body: str, app_path: str | None) -> None:
+    """Send a decision on an open approval to its source. It is sent once, and never retried.
+
+    The Cloud gets BODY unchanged. Wardrik gets it as the one entry of `decisions`, with its id.
+
+    \b
+    Example:
+      followd decide agents/triage call_1 --json '{"decision": "approve"}'
+    """
+    try:
+        json.loads(body)
+    except ValueError as error:
+        raise FollowdError(f"--json is not JSON ({error}); quote it for your shell") from None
+    async with connected() as (settings, database), sources_of(settings, app_path) as sources:
+        log = await directory.find_log(database, log_id)
+        if log["source"] not in sources:
+            raise FollowdError(f"that log is {log['source']}'s; set {log['source'].upper()}_API")
+        try:
+            reply = await sources[log["source"]].decide(log["address"], interaction_id, body)
+        except FollowdError as error:
+            raise FollowdError(f"the decision was not confirmed: {error}") from None
+        click.echo(f"Decided {printable(interaction_id)}. {printable(reply, 2000)}".rstrip())
+        await request_check(database, log_id, await database.value("SELECT now()"))

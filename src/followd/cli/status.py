@@ -1,0 +1,69 @@
+"""`followd status`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import click
+import msgspec
+
+from followd.cli.common import connected, synchronous
+from followd.store.database import DatabaseUnavailable
+from followd.store.status import SHOWN, Status, read_status
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line a second.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help=f"How many failures, logs and records of each kind to list [default: 5; JSON: {SHOWN}].",
+)
+@synchronous
+async def status(watch: bool, as_json: bool, limit: int | None) -> None:
+    """Show whether followd is behind, why, and what to type. It needs only Postgres.
+
+    \b
+    Examples:
+      followd status
+      followd status --watch
+      followd status --json | jq '.failures[].log_id'
+    """
+    async with connected() as (_, database):
+        read = partial(read_status, database, limit or (SHOWN if as_json else 5))
+        await (_print_json if as_json else _print_text)(read, watch)
+
+
+async def _print_json(read: Callable[[], Awaitable[Status]], watch: bool) -> None:
+    while watch:
+        click.echo(msgspec.json.encode(await read()))
+        await asyncio.sleep(1)
+    click.echo(msgspec.json.format(msgspec.json.encode(await read())))
+
+
+async def _print_text(read: Callable[[], Awaitable[Status]], watch: bool) -> None:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from followd.cli.status_view import render
+
+    console = Console(highlight=False)
+    # No wrapping: a command must survive being pasted, and a line being searched for.
+    show = partial(console.print, soft_wrap=True)
+    if not watch:
+        show(render(await read()))
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                view = render(await read())
+            except DatabaseUnavailable as error:
+                view = Text(str(error), "red")
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                show(view + "\n")
+            await asyncio.sleep(1)
