@@ -32,7 +32,7 @@ class Ledger:
                 f"SELECT last_value FROM {table}_position_seq",
                 f"SELECT count(*) FROM {table}",
             ):
-                while await self._db.fetchval(query) < rows:  # noqa: ASYNC110
+                while await self._db.fetchval(query) < rows:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def wait_for_heads(self, heads: Heads) -> None:

@@ -115,8 +115,7 @@ async def test_tokens_come_back_at_the_quota(start):
     assert time.monotonic() - began >= 0.1
 
 
-async def test_unlimited_has_no_rate_limit_headers(start):
-    assert Limits.unlimited() == Limits(quota=None)
+async def test_no_quota_has_no_rate_limit_headers(start):
     _, http = await start(quota=None, burst=0)
     response = await http.get(PAGE)
     assert (response.status, "RateLimit" in response.headers) == (200, False)

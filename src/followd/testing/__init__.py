@@ -1,0 +1,16 @@
+"""For testing handlers: made-up Events, real dispatch, simulated sources and a real Postgres."""
+
+from followd.testing.delivery import deliver
+from followd.testing.events import make_event
+from followd.testing.postgres import EmbeddedPostgres
+from followd.testing.wamp import Limits, WampSimulator
+from followd.testing.wardrik import WardrikSimulator
+
+__all__ = [
+    "EmbeddedPostgres",
+    "Limits",
+    "WampSimulator",
+    "WardrikSimulator",
+    "deliver",
+    "make_event",
+]

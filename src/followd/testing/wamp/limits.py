@@ -35,5 +35,5 @@ class Limits:
 
     @classmethod
     def unlimited(cls, **overrides: Any) -> Self:
-        """No rate limit. Pages and streams keep their limits."""
-        return cls(quota=None, **overrides)
+        """A quota that nobody can use up, and headers that say so. Other limits stay."""
+        return cls(quota=10**9, burst=10**9, **overrides)

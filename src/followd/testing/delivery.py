@@ -1,0 +1,80 @@
+"""Giving Events to an app through the service's own store and dispatch."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+
+import msgspec
+from pydantic import SecretStr
+
+from followd.app import App
+from followd.builtin.runs import runs_handler
+from followd.dispatch.dispatcher import Dispatcher
+from followd.errors import FollowdError
+from followd.event import Event, Notice, record_of
+from followd.observe.health import Watchdog
+from followd.observe.metrics import Metrics
+from followd.settings import Settings, postgres_url
+from followd.store import directory, failures, reading
+from followd.store.database import Database
+from followd.store.logs import Logs, new_page
+from followd.store.migrate import migrate
+
+
+async def deliver(app: App, events: Iterable[Event], dsn: str) -> None:
+    """Store the Events, and return once the app's handlers have committed them.
+
+    It migrates the database and runs the lifespan. An Event that is stored already is not handled
+    again. If a handler fails, its exception is raised, and the next call retries that Event.
+    """
+    settings = Settings.model_construct(database_url=SecretStr(postgres_url(dsn)))
+    handlers = [runs_handler(settings.database_schema), *app.handlers.values()]
+    errors: list[BaseException] = []
+    async with AsyncExitStack() as stack:
+        database = await Database.open(settings.required_database_url, tag="followd-deliver")
+        stack.push_async_callback(database.close)
+        await migrate(database)
+        await stack.enter_async_context(app.running(settings))
+        tasks = asyncio.TaskGroup()
+        dispatcher = Dispatcher(handlers, database, Metrics(), Watchdog(), 60, tasks, errors.append)
+        stack.callback(dispatcher.close)
+        await dispatcher.register()
+        for handler in handlers:
+            await failures.retry(database, handler.name)
+        await _store(database, events)
+        async with tasks:
+            dispatcher.enable()
+            await dispatcher.settle()
+            await dispatcher.drain(0)
+    if errors:
+        raise errors[0]
+
+
+async def _store(database: Database, events: Iterable[Event]) -> None:
+    by_log: dict[tuple[str, str], list[Event]] = {}
+    for event in events:
+        by_log.setdefault((event.source, event.log_id), []).append(event)
+    for (source, log_id), log_events in by_log.items():
+        logs = Logs(database, source)
+        await logs.note_heads([Notice(log_id, 0)])
+        log = await directory.find_log(database, log_id)
+        seen, position, records = await _stored_ids(database, log_id), log["stored"], []
+        for event in log_events:
+            if event.id in seen:
+                continue
+            if 0 < event.sequence <= position:
+                raise FollowdError(f"{event!r} comes too late: its log is already at {position}")
+            seen.add(event.id)
+            position = event.sequence or position + 1
+            records.append(msgspec.structs.replace(record_of(event), sequence=position))
+        if records:
+            await logs.store([new_page(log["key"], log["stored"], records, True, None)], [log_id])
+
+
+async def _stored_ids(database: Database, log_id: str) -> set[str]:
+    ids: set[str] = set()
+    position = 0
+    while (stretch := await reading.read(database, log_id, position)).events:
+        ids.update(event.id for event in stretch.events)
+        position = stretch.upto
+    return ids

@@ -1,0 +1,183 @@
+import asyncio
+import os
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import pytest
+import structlog
+from hypothesis import settings as hypothesis_settings
+
+from followd import App, Settings
+from followd.store.database import Database
+from followd.testing import Limits, WampSimulator, WardrikSimulator
+from followd.testing.pytest_plugin import fresh_database
+from tests.support import processes
+from tests.support.database import Db, prepare, record
+from tests.support.logs import Entries
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_settings(monkeypatch, tmp_path):
+    """Neither the developer's environment nor their .env reaches a test."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        ours = name.startswith(("FOLLOWD_", "WAMP_", "WARDRIK_", "DATABASE_URL"))
+        if ours and name not in ("FOLLOWD_POSTGRES_BIN", "FOLLOWD_TEST_DATABASE_URL"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def template(followd_postgres):
+    with fresh_database(followd_postgres) as url:
+        asyncio.run(prepare(url))
+        yield urlsplit(url).path[1:]
+
+
+@pytest.fixture
+def dsn(followd_postgres, template):
+    """A migrated database with an `effects` table."""
+    with fresh_database(followd_postgres, template) as url:
+        yield url
+
+
+@pytest.fixture
+async def db(dsn):
+    db = Db(dsn)
+    yield db
+    db.close()
+
+
+@pytest.fixture
+async def store(dsn):
+    """The database as followd's own modules take it."""
+    database = await Database.open(dsn)
+    yield database
+    await database.close()
+
+
+@pytest.fixture
+def limits():
+    """Override or parametrize this for another Cloud."""
+    return Limits.unlimited(notice_interval=0.01)
+
+
+@pytest.fixture
+async def cloud(limits):
+    async with WampSimulator(limits=limits) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+async def wardrik():
+    async with WardrikSimulator() as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def env(dsn, request):
+    """The settings for whichever simulators the test uses, with the long waits shortened."""
+    values = {
+        "FOLLOWD_DATABASE_URL": dsn,
+        "FOLLOWD_LISTEN": "127.0.0.1:0",
+        "FOLLOWD_RECONNECT_SPREAD": "50ms",
+        "FOLLOWD_RETRY_CAP": "100ms",
+        "FOLLOWD_SHUTDOWN_TIMEOUT": "1s",
+    }
+    for fixture, prefix in (("cloud", "WAMP"), ("wardrik", "WARDRIK")):
+        if fixture in request.fixturenames:
+            simulator = request.getfixturevalue(fixture)
+            values |= {f"{prefix}_API": simulator.url, f"{prefix}_TOKEN": simulator.token}
+    return values
+
+
+@pytest.fixture
+def logs():
+    """What services in this process log."""
+    entries = Entries()
+
+    def capture(_, level, entry):
+        entries.add({**entry, "level": level})
+        print(level, entry)
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[capture])
+    yield entries
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def app():
+    """An app whose one handler records each Event in `effects`."""
+    app = App()
+    app.handler("effects")(record)
+    return app
+
+
+class Follower:
+    def __init__(self, task, url):
+        self.task = task
+        self.url = url
+
+    async def stop(self):
+        self.task.cancel()
+        with suppress(asyncio.CancelledError):
+            await self.task
+
+
+@pytest.fixture
+async def follow(env, logs, monkeypatch):
+    """`await follow(app, NAME=value)` starts a replica in this process. A leaked task fails."""
+    followers = []
+
+    async def start(app, **overrides):
+        with monkeypatch.context() as patch:
+            for name, value in (env | overrides).items():
+                if value is not None:
+                    patch.setenv(name, str(value))
+            settings = Settings.load()
+        started = asyncio.create_task(logs.seen("started", len(logs.named("started")) + 1))
+        task = asyncio.create_task(app.run(settings))
+        await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            started.cancel()
+            task.result()
+        followers.append(Follower(task, f"http://{started.result()['listen']}"))
+        return followers[-1]
+
+    yield start
+    for follower in followers:
+        await follower.stop()
+    leaked = [
+        task
+        for task in asyncio.all_tasks()
+        if "/followd/" in (file := task.get_coro().cr_code.co_filename)
+        and "/testing/" not in file
+        and "/tests/" not in file
+        and not task.cancelling()
+    ]
+    assert leaked == []
+
+
+@pytest.fixture
+def cli(env, tmp_path):
+    """`await cli("status", NAME=value)` runs a command to its end."""
+    return lambda *args, **overrides: processes.command(args, env | overrides, tmp_path)
+
+
+@pytest.fixture
+async def launch(env, tmp_path):
+    """`await launch("module:app", NAME=value)` starts `followd run` in a process."""
+    replicas = []
+
+    async def start(*args, **overrides):
+        process = await processes.spawn(["run", *args], env | overrides, tmp_path)
+        replicas.append(processes.Replica(process))
+        return replicas[-1]
+
+    yield start
+    for replica in replicas:
+        await replica.kill()
+        print("".join(replica.output[-50:]))
