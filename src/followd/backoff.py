@@ -17,7 +17,7 @@ def retry_after(header: str | None) -> float | None:
     if header is None:
         return None
     try:
-        if header.strip().isdecimal():
+        if header.strip().replace(".", "", 1).isdecimal():
             seconds = float(header)
         else:
             seconds = (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()

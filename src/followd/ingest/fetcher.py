@@ -88,8 +88,10 @@ class Fetcher:
         if trouble:
             log.more, log.doubted = False, log.doubted or doubted
             return await self._troubles.meet(log, trouble)
+        if log.more:
+            return 0
         log.failures = 0
-        if in_doubt and log.stored >= log.head and not (log.more or log.doubted):
+        if in_doubt and log.stored >= log.head and not log.doubted:
             log.trouble = None
             await self._logs.confirm(log.key)
         return 0

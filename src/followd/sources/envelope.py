@@ -1,5 +1,6 @@
 """From a source's JSON to records that Postgres and Python can always read back."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
@@ -40,11 +41,12 @@ def scrub(text: bytes) -> bytes:
 
 
 def _storable_float(literal: str) -> float:
-    if (len(literal) > 300 or "e" in literal or "E" in literal) and (
-        len(literal) > 1000 or not -1000 < Decimal(literal).adjusted() < 308
-    ):
+    """Python reads what is too large as infinity and too small as 0; Postgres refuses both."""
+    number = float(literal)
+    vanished = not number and "e" in literal.lower() and abs(Decimal(literal).adjusted()) > 1000
+    if vanished or math.isinf(number) or len(literal) > 1000:
         raise ValueError("it holds a number that is out of range")
-    return float(literal)
+    return number
 
 
 def decoder(shape: type[T]) -> Callable[[bytes], T]:
