@@ -1,0 +1,195 @@
+"""The order of service and the budget, over hours of virtual time."""
+
+import itertools
+import math
+
+import pytest
+
+from followd.ingest.budget import Budget
+from followd.sources.source import Quota, Rate
+from tests.support.virtual_cloud import RATE, ROUND_TRIP, VirtualCloud
+
+HOUR = 3600
+
+
+def steady(cloud, key, per_second, label="live", until=math.inf):
+    while True:
+        yield cloud.random.expovariate(per_second)
+        if cloud.now > until:
+            return
+        cloud.append(key, label)
+
+
+def bursty(cloud, key):
+    """A Run of half a minute now and then, and silence between."""
+    while True:
+        yield cloud.random.expovariate(1 / 600)
+        yield from steady(cloud, key, 2, until=cloud.now + 30)
+        cloud.append(key, "ending")
+
+
+def successive_runs(cloud, keys, mean_length):
+    """One Session after another, each busy until its Run ends."""
+    for key in keys:
+        ends_at = cloud.now + cloud.random.expovariate(1 / mean_length)
+        while cloud.now + (gap := cloud.random.expovariate(2)) < ends_at:
+            yield gap
+            cloud.append(key)
+        yield ends_at - cloud.now
+        cloud.append(key, "ending")
+
+
+def busy(cloud, sessions, per_second=2, label="live", first=0):
+    for key in range(first, first + sessions):
+        cloud.process(steady(cloud, key, per_second, label))
+
+
+def test_steady_sessions_stream_for_a_few_requests_an_hour():
+    cloud = VirtualCloud()
+    busy(cloud, 30)
+    cloud.run(HOUR)
+    assert cloud.percentile("live", 0.99) <= ROUND_TRIP / 2 + 1e-6
+    assert (cloud.throttled, cloud.requests < 30 * 15) == (0, True)
+
+
+def test_bursty_sessions_take_streams_and_give_them_back():
+    cloud = VirtualCloud()
+    for key in range(300):
+        cloud.process(bursty(cloud, key))
+    cloud.run(3 * HOUR)
+    assert cloud.percentile("live", 0.9) < ROUND_TRIP
+    assert cloud.percentile("ending", 0.99) < 0.5
+    assert (cloud.throttled, cloud.peak_streams) == (0, 31)
+
+
+def test_a_few_heavy_sessions_keep_their_streams_among_many_light_ones():
+    cloud = VirtualCloud()
+    busy(cloud, 2000, per_second=1 / 300, label="light")
+    cloud.run(60)
+    busy(cloud, 10, per_second=2, label="heavy", first=2000)
+    cloud.run(2 * HOUR)
+    assert cloud.percentile("heavy", 0.99) < ROUND_TRIP
+    assert cloud.percentile("light", 0.99) < 1
+    assert cloud.throttled == 0
+
+
+def test_a_crowd_is_served_in_turn_at_the_full_quota():
+    cloud = VirtualCloud()
+    busy(cloud, 200)
+    cloud.run(600)
+    one_round = (200 - 31) / RATE.per_second
+    assert cloud.percentile("live", 0.5) < 0.45 * one_round
+    assert cloud.percentile("live", 1) < 1.3 * one_round
+    assert (cloud.throttled, cloud.requests > 0.99 * 6000) == (0, True)
+
+
+def test_in_a_crowd_a_runs_end_jumps_the_queue_and_nothing_starves():
+    cloud, keys = VirtualCloud(), itertools.count()
+    for _ in range(200):
+        cloud.process(successive_runs(cloud, keys, mean_length=100))
+    cloud.run(600)
+    assert cloud.percentile("ending", 0.5) < 2.5
+    assert cloud.percentile("ending", 0.5) < cloud.percentile("live", 0.5) / 2
+    assert cloud.percentile("live", 1) < 60
+
+
+def test_live_goes_first_and_backfill_takes_the_rest():
+    cloud = VirtualCloud()
+    cloud.backlog(range(100, 20_100), events=20)
+    cloud.run(30)
+    busy(cloud, 50, per_second=1 / 25)
+    cloud.run(HOUR)
+    assert cloud.percentile("live", 0.99) < 0.4
+    assert cloud.percentile("backfill", 1) < 20_000 / 7.5
+    assert (len(cloud.latencies["backfill"]), cloud.throttled) == (400_000, 0)
+
+
+def test_backfill_is_not_starved_by_a_crowd():
+    cloud = VirtualCloud()
+    busy(cloud, 200)
+    cloud.run(30)
+    cloud.backlog(range(1000, 1200), events=5)
+    cloud.run(220)
+    assert len(cloud.latencies["backfill"]) == 1000
+
+
+def test_a_deep_log_costs_one_request_even_when_live_ones_hold_every_stream():
+    cloud = VirtualCloud(max_streams=5)
+    busy(cloud, 5)
+    cloud.run(30)
+    before = cloud.requests
+    cloud.backlog(range(100, 140), events=5000)
+    cloud.run(30)
+    assert len(cloud.latencies["backfill"]) == 200_000
+    assert cloud.requests - before < 200
+
+
+def test_pages_only():
+    cloud = VirtualCloud(max_streams=0)
+    busy(cloud, 30)
+    cloud.backlog([99], events=5000)
+    cloud.run(600)
+    assert (cloud.peak_streams, cloud.throttled, len(cloud.latencies["backfill"])) == (0, 0, 5000)
+    assert cloud.percentile("live", 1) < 6
+
+
+def test_a_neighbour_is_never_refused_during_a_backfill():
+    cloud = VirtualCloud()
+    cloud.process(cloud.neighbour(3))
+    cloud.backlog(range(30_000), events=1)
+    cloud.run(HOUR)
+    assert (cloud.neighbour_refused, cloud.throttled) == (0, 0)
+    assert cloud.requests + cloud.neighbour_served > 0.99 * 10 * HOUR
+
+
+def test_a_greedy_neighbour_leaves_followd_its_floor():
+    cloud = VirtualCloud()
+    cloud.process(cloud.neighbour(9))
+    cloud.backlog(range(10_000), events=1)
+    cloud.run(HOUR)
+    assert cloud.requests >= 0.99 * 2 * HOUR
+
+
+def test_it_does_not_keep_knocking_where_others_hold_the_streams():
+    cloud = VirtualCloud(free_streams=3)
+    busy(cloud, 10, per_second=1)
+    cloud.run(2 * HOUR)
+    assert cloud.refused_streams < 30
+    cloud.free_streams = 63
+    cloud.run(700)
+    assert cloud.peak_streams == 10
+
+
+def test_idle_logs_are_forgotten():
+    cloud = VirtualCloud()
+    for key in range(100):
+        cloud.process(steady(cloud, key, 1, until=60))
+    cloud.run(300)
+    cloud.append(1000)
+    cloud.run(1)
+    assert (cloud.unstored, list(cloud.scheduler.logs)) == (0, [1000])
+
+
+@pytest.mark.parametrize(("reserve", "spent"), [(0.25, 90), (0.5, 60), (20, 100), (0, 118)])
+def test_the_reserve_is_a_share_or_a_count(reserve, spent):
+    budget, count = Budget(RATE, reserve, now=0), 0
+    while not budget.delay(0):
+        budget.spend(0)
+        count += 1
+    assert count == spent
+
+
+def test_headers_correct_the_budget():
+    budget = Budget(RATE, 0.25, now=0)
+    budget.observe(Quota(None, 9), now=0)
+    budget.observe(Quota(None, 100), now=0)  # A late reply, from before the last.
+    budget.observe(Quota(None, None), now=0)
+    assert budget.tokens(0) == 10
+    budget.observe(Quota(Rate(100, 1000), 900), now=0)
+    assert (budget.tokens(0), budget.tokens(0.5)) == (901, 951)
+
+
+def test_a_429_stops_even_the_floor():
+    budget = Budget(RATE, 0.25, now=0)
+    budget.throttled(7, now=1)
+    assert (budget.delay(2), budget.delay(8)) == (6, 0)
