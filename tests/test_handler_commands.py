@@ -155,10 +155,10 @@ async def test_replays_and_new_handlers_under_load_lose_nothing(cloud, db, follo
         await tx.execute("DELETE FROM effects WHERE handler = 'effects'")
 
     await follow(app)
-    for round in range(20):
-        for log in range(round * 3 + 3):
+    for turn in range(20):
+        for log in range(turn * 3 + 3):
             cloud.append(f"s{log}")
-        await db.until("SELECT true FROM followd.logs WHERE log_id = $1", f"s{round * 3}")
+        await db.until("SELECT true FROM followd.logs WHERE log_id = $1", f"s{turn * 3}")
         await handlers.replay(store, app.handlers["effects"], wipe)
     expected = {log: upto(cloud.head(log)) for log in cloud.sessions}
     assert await db.effects(sum(map(len, expected.values()))) == expected

@@ -25,6 +25,7 @@ from followd.store.database import Database
 from followd.store.logs import Logs
 
 _REST_AFTER_A_FLAW = 30.0
+_SLOWEST_CHECK = 8.0
 _OUTAGE_AFTER = 3
 """This many different logs failing in a row is an outage, not their own trouble."""
 _AWAY_TOO_LONG = 8
@@ -104,6 +105,9 @@ class Fetcher:
             # Its own words would count the repeated Event as lost. Ask again without it.
             log.more = True
             return None
+        if log.reborn and await self._logs.last_held(log.address, records):
+            summary = "the source shows Events of an earlier log again"
+            return Trouble("differs", summary, "it was restored")
         log.more = page.more
         if records:
             if records[0].marks_loss and log.stored:
@@ -167,9 +171,10 @@ class Fetcher:
 
     async def _check(self, log: TrackedLog) -> None:
         started, stored = time.monotonic(), log.stored
-        # A log that keeps moving while a question stays open is asked about ever less often.
-        log.checks += 1
-        log.check_after = started + min(2.0 ** min(log.checks - 2, 8), 15)
+        if self._source.interaction_type:
+            # A log that keeps moving while a question stays open is asked about less often.
+            log.checks += 1
+            log.check_after = started + min(log.checks / 2, _SLOWEST_CHECK)
         try:
             still_open = await self._source.interactions(log.address)
             self._succeeded(None)

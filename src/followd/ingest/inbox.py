@@ -10,6 +10,7 @@ from followd.observe.logs import log
 from followd.observe.metrics import SourceMetrics
 from followd.sources.source import SourceError
 from followd.store.logs import Checkpoint
+from followd.text import printable
 
 LONGEST_ADDRESS = 2400
 """In bytes: what a Postgres index can hold."""
@@ -45,6 +46,7 @@ class Inbox:
         self._on_connection = on_connection
         self._live: dict[str, Notice] = {}
         self._backfill: dict[str, Notice] = {}
+        self._refused: set[str] = set()
         self._unsaved_watermark: str | None = None
         self._unsaved_sweep: bool | None = None
 
@@ -54,8 +56,11 @@ class Inbox:
 
     def announce(self, notice: Notice) -> None:
         address = notice.address
-        if not address.isprintable() or len(address.encode()) > LONGEST_ADDRESS:
+        if not address.isprintable():
             self.malformed()
+            return
+        if len(address.encode()) > LONGEST_ADDRESS:
+            self._refuse(address)
             return
         self._metrics.notices.inc()
         lane = self._live if notice.live else self._backfill
@@ -64,6 +69,13 @@ class Inbox:
             notice = higher._replace(doubt=notice.doubt or earlier.doubt)
         lane[address] = notice
         self._on_news()
+
+    def _refuse(self, address: str) -> None:
+        self._metrics.malformed_notices.inc()
+        if (shown := printable(address, 200)) not in self._refused:
+            self._refused.add(shown)
+            remedy = f"a log's id may have {LONGEST_ADDRESS} bytes; give it a shorter name"
+            log.error("log_not_followed", log_id=shown, remedy=remedy)
 
     def mark(self, watermark: str) -> None:
         self.watermark = self._unsaved_watermark = watermark

@@ -27,6 +27,7 @@ class TrackedLog:
     check_due: bool = False
     accepted: bool = False
     trouble: str | None = None
+    reborn: bool = False
 
     state: State = State.IDLE
     since: float = 0.0
@@ -69,3 +70,4 @@ class TrackedLog:
         # A fetch in flight owns the position, and a row that was read before it ended is behind.
         if not self.busy and row.stored >= self.stored:
             self.stored, self.last_id, self.trouble = row.stored, row.last_id, row.trouble
+            self.reborn = row.reborn

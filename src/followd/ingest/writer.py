@@ -89,7 +89,7 @@ class Writer:
         last = pages[-1]
         events = sum(page.events for page in pages)
         log.stored, log.last_id, log.head = last.upto, last.last_id, max(log.head, last.upto)
-        log.failures, log.trouble, log.accepted = 0, None, False
+        log.failures, log.trouble, log.accepted, log.reborn = 0, None, False, False
         if any(page.asks for page in pages):
             log.checks, log.check_after = 0, 0
         self._metrics.stored.inc(events)

@@ -18,6 +18,7 @@ _GAUGES = {
     "handler_pending_events": ("Stored Events that it has yet to pass.", "handler", "lane"),
     "handler_failing_logs": ("Logs in which it is retrying an Event.", "handler"),
     "handler_paused": ("1 while it is paused.", "handler"),
+    "handler_held": ("1 while it or one that it follows is paused or backfilling.", "handler"),
     "handler_replicas": ("Live replicas that have it.", "handler"),
 }  # fmt: skip
 
@@ -54,4 +55,5 @@ def _samples(figures: Figures) -> Iterator[tuple[str, list[str], float]]:
             yield "handler_pending_events", [handler.name, lane], backlog.events
         yield "handler_failing_logs", [handler.name], handler.failing
         yield "handler_paused", [handler.name], handler.state == "paused"
+        yield "handler_held", [handler.name], figures.is_held(handler.name)
         yield "handler_replicas", [handler.name], handler.replicas

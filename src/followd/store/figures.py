@@ -59,6 +59,15 @@ class Figures(msgspec.Struct):
     sources: list[SourceFigures]
     handlers: list[HandlerFigures]
 
+    def is_held(self, name: str | None) -> bool:
+        """Whether live lag is to be expected of the handler, for its own sake or an upstream's."""
+        unseen = {handler.name: handler for handler in self.handlers}
+        while name and (handler := unseen.pop(name, None)):
+            if handler.state == "paused" or handler.backfill.logs:
+                return True
+            name = handler.after
+        return False
+
 
 _FIGURES = """
 WITH replicas AS MATERIALIZED (SELECT * FROM followd.live_replicas),

@@ -17,7 +17,10 @@ PAGE_BYTES = 256 * 1024
 LOGS_A_STORE = 1000
 """Their tokens must fit the 8,000 bytes of one NOTIFY."""
 
-_LOG = "key, address, head, stored, last_id, live, doubted, check_due, accepted, trouble"
+_LOG = (
+    "key, address, head, stored, last_id, live, doubted, check_due, accepted, trouble,"
+    " log_id <> address AND stored = base"
+)
 
 
 class StoredLog(NamedTuple):
@@ -31,6 +34,8 @@ class StoredLog(NamedTuple):
     check_due: bool
     accepted: bool
     trouble: str | None
+    reborn: bool = False
+    """A rewind began it, and it has no Event of its own yet."""
 
 
 class NewPage(NamedTuple):
@@ -89,7 +94,7 @@ def new_page(
         after=after,
         upto=last.sequence,
         events=len(records),
-        last_id=None if last.marks_loss else last.id,
+        last_id=last.id,
         newest=max(record.time for record in records),
         types=list(types),
         live=live,
@@ -277,6 +282,35 @@ class Logs:
                 log_id,
             )
         return log_id
+
+    async def furthest(self, address: str) -> int:
+        """The highest sequence that any log at this address has reached."""
+        return int(await self._db.value("SELECT max(stored) FROM followd.logs_at($1)", address))
+
+    async def last_held(self, address: str, records: Sequence[Record]) -> Record | None:
+        """The last of these Events that a log at this address, rewound or not, has had."""
+        if not records:
+            return None
+        rows = await self._db.fetch(
+            """
+            SELECT ARRAY(SELECT body FROM followd.pages
+                         WHERE log = l.key AND upto >= $2 AND after < $3), p.upto, p.newest
+            FROM followd.logs_at($1) l LEFT JOIN followd.pruned p ON p.log = l.key
+            """,
+            address,
+            records[0].sequence,
+            records[-1].sequence,
+        )
+        ids = {e.id for bodies, _, _ in rows for body in bodies for e in unpack("", address, body)}
+        for record in reversed(records):
+            # Of pruned Events only the time is left to tell by.
+            pruned = any(
+                upto and upto >= record.sequence and newest >= record.time
+                for _, upto, newest in rows
+            )
+            if not record.marks_loss and (pruned or record.id in ids):
+                return record
+        return None
 
     async def has_stored(self, address: str, record: Record) -> bool:
         """Whether a log at this address, rewound or not, has had this very Event."""
