@@ -1,0 +1,1 @@
+"""Handlers to copy from. Run one with `followd run examples.billing:app`."""
