@@ -1,0 +1,1 @@
+"""What `followd demo` runs. The files in `examples` are links to the repository's examples."""

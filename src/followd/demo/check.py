@@ -1,0 +1,44 @@
+"""Comparing what the handlers wrote with what the simulators sent."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import asyncpg
+
+from followd.demo.traffic import Traffic
+
+
+async def discrepancies(traffic: Traffic, db: asyncpg.Connection) -> list[str]:
+    """No table has a constraint that would hide an effect that happened twice."""
+
+    async def mapping(query: str) -> dict[Any, Any]:
+        return {key: value for key, value in await db.fetch(query)}
+
+    lines = await mapping(
+        "SELECT log_id, array_agg(event_id ORDER BY line) FROM transcript GROUP BY 1"
+    )
+    charges = await mapping("SELECT (log_id, run_id), count(*) FROM charges GROUP BY 1")
+    spent = await mapping("SELECT agent, sum(micro_usd) FROM model_usage GROUP BY 1")
+    return [
+        *_in_transcript(traffic.event_ids(), lines),
+        *_in_totals("charges for Run", traffic.finished_runs, charges),
+        *_in_totals("cost of agent", traffic.micro_usd, spent),
+    ]
+
+
+def _in_transcript(sent: Mapping[str, list[str]], kept: Mapping[str, list[str]]) -> Iterator[str]:
+    for log_id in sorted({*sent, *kept}):
+        expected, found = sent.get(log_id, []), kept.get(log_id, [])
+        if missing := (Counter(expected) - Counter(found)).total():
+            yield f"transcript of {log_id}: {missing} missing"
+        if surplus := (Counter(found) - Counter(expected)).total():
+            yield f"transcript of {log_id}: {surplus} too many"
+        if not (missing or surplus) and expected != found:
+            yield f"transcript of {log_id}: out of order"
+
+
+def _in_totals(what: str, expected: Counter[Any], found: Mapping[Any, int]) -> Iterator[str]:
+    for key in {*expected, *found}:
+        if expected[key] != found.get(key, 0):
+            yield f"{what} {key}: {found.get(key, 0)} instead of {expected[key]}"

@@ -1,0 +1,59 @@
+"""`followd run` as the demo's child process."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from followd.errors import FollowdError
+
+_APP = "followd.demo.handlers:app"
+_START_TIMEOUT = 60
+
+
+class ServiceProcess:
+    """Runs in `folder`, where there is no .env but its log."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
+        self.log = folder / "followd.log"
+        self._settings = settings
+        self._child: subprocess.Popen[bytes] | None = None
+
+    async def start(self) -> str:
+        """Returns the address of its metrics and probes, once it has started."""
+        self._spawn()
+        for _ in range(_START_TIMEOUT * 20):
+            self.require_alive()
+            for line in self.log.read_text().splitlines(keepends=True):
+                if '"event": "started"' in line and line.endswith("\n"):
+                    return str(json.loads(line)["listen"])
+            await asyncio.sleep(0.05)
+        raise FollowdError(f"the demo's service did not start in {_START_TIMEOUT} s")
+
+    def require_alive(self) -> None:
+        if self._child and self._child.poll() is not None:
+            last_words = self.log.read_text().strip().rpartition("\n")[2]
+            raise FollowdError(
+                f"the demo's service exited with status {self._child.returncode}: {last_words}"
+            )
+
+    def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+            self._child = None
+
+    def _spawn(self) -> None:
+        with self.log.open("w") as log:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", "followd", "run", _APP],
+                cwd=self.log.parent,
+                env={**os.environ, **self._settings},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the demo, which then ends this process.
+            )
