@@ -9,7 +9,7 @@ from .billing import app
 
 
 @pytest.mark.asyncio
-async def test_each_finished_run_is_charged_once(followd_dsn):
+async def test_each_finished_run_is_charged_once(followd_dsn: str) -> None:
     events = [
         make_event("wamp.run.started", run_id="first"),
         make_event("wamp.run.completed", run_id="first"),
@@ -22,4 +22,4 @@ async def test_each_finished_run_is_charged_once(followd_dsn):
     connection = await asyncpg.connect(followd_dsn)
     charges = await connection.fetch("SELECT run_id, cents FROM charges ORDER BY run_id")
     await connection.close()
-    assert charges == [("first", 25), ("second", 0)]
+    assert [tuple(row) for row in charges] == [("first", 25), ("second", 0)]

@@ -13,7 +13,7 @@ async def discrepancies(traffic: Traffic, db: asyncpg.Connection) -> list[str]:
     """No table has a constraint that would hide an effect that happened twice."""
 
     async def mapping(query: str) -> dict[Any, Any]:
-        return {key: value for key, value in await db.fetch(query)}
+        return {row[0]: row[1] for row in await db.fetch(query)}
 
     lines = await mapping(
         "SELECT log_id, array_agg(event_id ORDER BY line) FROM transcript GROUP BY 1"

@@ -1,1 +1,1 @@
-../../../../examples/__init__.py
+"""Handlers to copy from. Run one with `followd run examples.billing:app`."""
