@@ -10,6 +10,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 from pydantic import SecretStr
+from yarl import URL
 
 from followd.backoff import retry_after
 from followd.errors import RetryAfter
@@ -20,6 +21,12 @@ from followd.settings import signing_key
 
 class WebhookFailed(Exception):
     """Its message never has the URL, which is often a secret itself."""
+
+
+class WebhookDeferred(RetryAfter):
+    def __init__(self, status: int, seconds: float) -> None:
+        super().__init__(seconds)
+        self.args = (f"the receiver said {status}, and asked to wait {seconds:.0f} s",)
 
 
 @asynccontextmanager
@@ -33,18 +40,21 @@ async def webhook_listener(
             body = msgspec.json.encode(cloud_event(event))
             try:
                 async with session.post(
-                    url.get_secret_value(),
+                    _as_written(url.get_secret_value()),
                     data=body,
                     headers=_headers(event, body, key),
                     allow_redirects=False,
                 ) as response:
                     status, wait = response.status, retry_after(response.headers.get("Retry-After"))
-            except aiohttp.ClientError as error:
+            except (aiohttp.ClientError, ValueError) as error:  # Both may quote the URL.
                 raise WebhookFailed(
                     f"the receiver gave no reply ({type(error).__name__})"
                 ) from None
-            if not 200 <= status < 300:
-                raise RetryAfter(wait) if wait else WebhookFailed(f"the receiver said {status}")
+            if 200 <= status < 300:
+                return
+            if wait:
+                raise WebhookDeferred(status, wait)
+            raise WebhookFailed(f"the receiver said {status}")
 
         name = f"{BUILTIN_PREFIX}webhook"
         yield Handler(name, "listener", post, types=types, start="now", concurrency=16)
@@ -65,6 +75,11 @@ def cloud_event(event: Event) -> dict[str, object]:
         "datacontenttype": "application/json",
         "data": event.data,
     }
+
+
+def _as_written(url: str) -> URL:
+    """aiohttp would turn a query's %2F into a slash, and so spoil a URL that is signed."""
+    return URL(url, encoded=url.isascii() and " " not in url)
 
 
 def _headers(event: Event, body: bytes, key: bytes) -> dict[str, str]:
