@@ -1,8 +1,11 @@
 """Giving Events to an app through the service's own store and dispatch."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import NoReturn
 
 import msgspec
 from pydantic import SecretStr
@@ -15,20 +18,34 @@ from followd.event import Event, Notice, record_of
 from followd.observe.health import Watchdog
 from followd.observe.metrics import Metrics
 from followd.settings import Settings, postgres_url
-from followd.store import directory, failures, reading
+from followd.store import directory, failures, interactions, reading
 from followd.store.database import Database
 from followd.store.logs import Logs, new_page
 from followd.store.migrate import migrate
+from followd.testing.events import numbered
+
+# What start="now" means here. An Event that was made when the tests were collected is not history.
+_TESTS_BEGAN = datetime.now(UTC).replace(microsecond=0)
 
 
-async def deliver(app: App, events: Iterable[Event], dsn: str) -> None:
+async def deliver(
+    app: App,
+    events: Iterable[Event],
+    dsn: str,
+    *,
+    still_open: Mapping[str, Iterable[str]] | None = None,
+) -> None:
     """Store the Events, and return once the app's handlers have committed them.
 
     It migrates the database and runs the lifespan. An Event that is stored already is not handled
     again. If a handler fails, its exception is raised, and the next call retries that Event.
+    `still_open` has, by WAMP Session, the ids of the Interactions that `app.client` finds open.
     """
     settings = Settings.model_construct(database_url=SecretStr(postgres_url(dsn)))
-    handlers = [runs_handler(settings.database_schema), *app.handlers.values()]
+    handlers = [
+        replace(handler, start=_TESTS_BEGAN) if handler.start == "now" else handler
+        for handler in (runs_handler(settings.database_schema), *app.handlers.values())
+    ]
     errors: list[BaseException] = []
     async with AsyncExitStack() as stack:
         database = await Database.open(settings.required_database_url, tag="followd-deliver")
@@ -43,11 +60,28 @@ async def deliver(app: App, events: Iterable[Event], dsn: str) -> None:
             await failures.retry(database, handler.name)
         await _store(database, events)
         async with tasks:
+            answering = tasks.create_task(_answer_checks(database, still_open or {}))
             dispatcher.enable()
             await dispatcher.settle()
             await dispatcher.drain(0)
+            answering.cancel()
     if errors:
         raise errors[0]
+
+
+async def _answer_checks(database: Database, still_open: Mapping[str, Iterable[str]]) -> NoReturn:
+    """Stand in for ingest, which `Client.open_interactions` waits for."""
+    listed = {
+        log_id: {id: msgspec.json.encode({"id": id}) for id in ids}
+        for log_id, ids in still_open.items()
+    }
+    while True:
+        await asyncio.sleep(0.02)
+        for key, source, log_id, stored in await database.fetch(
+            "SELECT key, source, log_id, stored FROM followd.logs WHERE check_due"
+        ):
+            answer = listed.get(log_id, {}) if source == "wamp" else None
+            await interactions.save_check(database, key, stored, answer, took=0)
 
 
 async def _store(database: Database, events: Iterable[Event]) -> None:
@@ -66,7 +100,7 @@ async def _store(database: Database, events: Iterable[Event]) -> None:
                 raise FollowdError(f"{event!r} comes too late: its log is already at {position}")
             seen.add(event.id)
             position = event.sequence or position + 1
-            records.append(msgspec.structs.replace(record_of(event), sequence=position))
+            records.append(record_of(event if event.sequence else numbered(event, position)))
         if records:
             await logs.store([new_page(log["key"], log["stored"], records, True, None)], [log_id])
 

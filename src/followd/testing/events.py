@@ -7,9 +7,10 @@ from typing import Any
 
 from followd.errors import FollowdError
 from followd.event import Event, pack, unpack
+from followd.handler import SOURCES
 from followd.sources.wamp import wire as wamp
 from followd.sources.wardrik import wire as wardrik
-from followd.sources.wardrik.addresses import AUDIT, Conversation
+from followd.sources.wardrik.addresses import Conversation
 
 
 def make_event(
@@ -28,23 +29,46 @@ def make_event(
     `source` follows from `type`. An Event left at sequence 0 is numbered by `deliver`.
     """
     source = source or ("wardrik" if type.startswith("wardrik.") else "wamp")
+    if source not in SOURCES:
+        raise FollowdError(f"`source` must be one of {', '.join(SOURCES)}")
+    if time and time.tzinfo is None:
+        raise FollowdError("`time` must be a datetime with a time zone")
     log_id = log_id or ("agents/test" if source == "wardrik" else "test-session")
     stamp = (time or datetime.now(UTC)).isoformat()
     envelope = {"id": id or str(uuid.uuid4()), "type": type, "data": {} if data is None else data}
     if source == "wardrik":
-        envelope |= {"specversion": "1.0", "time": stamp, "sequence": f"{sequence:012d}"}
-        if log_id != AUDIT and log_id.startswith("agents/"):
-            agent, conversation = Conversation.at(log_id)
-            envelope |= {"agent": agent, **({"conversation": conversation} if conversation else {})}
+        envelope |= {"specversion": "1.0", "time": stamp, **_wardrik_place(log_id)}
         if run_id:
             envelope["traceparent"] = f"00-{run_id}-{uuid.uuid4().hex[:16]}-01"
+            if type.startswith("wardrik.run.") and isinstance(envelope["data"], dict):
+                envelope["data"] = {"run": {"id": run_id}, **envelope["data"]}
     else:
         subject = {"sessionId": log_id, **({"runId": run_id} if run_id else {})}
-        envelope |= {"createdAt": stamp, "sequence": sequence, "subject": subject}
-    records, _, flaw = (wardrik if source == "wardrik" else wamp).events(
-        [json.dumps(envelope).encode()]
+        envelope |= {"createdAt": stamp, "subject": subject}
+    return _read(source, log_id, envelope, sequence, run_id)
+
+
+def numbered(event: Event, sequence: int) -> Event:
+    """The Event at that place in its log, in `raw` too."""
+    return _read(event.source, event.log_id, event.raw, sequence, event.run_id)
+
+
+def _wardrik_place(log_id: str) -> dict[str, str]:
+    if not log_id.startswith("agents/"):
+        return {}
+    agent, conversation = Conversation.at(log_id)
+    return {"agent": agent, **({"conversation": conversation} if conversation else {})}
+
+
+def _read(
+    source: str, log_id: str, envelope: dict[str, Any], sequence: int, run_id: str | None
+) -> Event:
+    read, number = (
+        (wardrik.events, f"{sequence:012d}") if source == "wardrik" else (wamp.events, sequence)
     )
+    records, _, flaw = read([json.dumps(envelope | {"sequence": number}).encode()])
     if flaw:
         raise FollowdError(f"followd would not store this Event: {flaw}")
+    # Wardrik's own ids are 32 hex digits, which a test should not have to spell.
     records[0].run_id = run_id or records[0].run_id
     return unpack(source, log_id, pack(records))[0]

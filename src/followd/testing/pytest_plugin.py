@@ -1,9 +1,9 @@
-"""Fixtures that pytest finds wherever followd is installed. They need no async plugin."""
+"""Fixtures that pytest finds wherever followd is installed. Only the simulators' are async."""
 
 import asyncio
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,9 +11,20 @@ from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
+from pydantic import SecretStr
 
-from followd.settings import postgres_url
+from followd.settings import Settings, postgres_url
+from followd.store.database import Database
+from followd.store.migrate import migrate
 from followd.testing.postgres import temporary
+from followd.testing.wamp import Limits, WampSimulator
+from followd.testing.wardrik import WardrikSimulator
+
+try:
+    # In its default mode, pytest-asyncio runs only the fixtures that are declared through it.
+    from pytest_asyncio import fixture as async_fixture
+except ImportError:
+    from pytest import fixture as async_fixture  # type: ignore[no-redef]  # noqa: PT013
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +51,39 @@ def followd_dsn(followd_postgres: str) -> Iterator[str]:
         yield url
 
 
+@async_fixture
+async def followd_wamp() -> AsyncIterator[WampSimulator]:
+    """A simulated WAMP Cloud with no rate limit and prompt notices."""
+    async with WampSimulator(limits=Limits.unlimited(notice_interval=0.01)) as simulator:
+        yield simulator
+
+
+@async_fixture
+async def followd_wardrik() -> AsyncIterator[WardrikSimulator]:
+    """A simulated Wardrik deployment."""
+    async with WardrikSimulator() as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def followd_settings(
+    followd_dsn: str, followd_wamp: WampSimulator, followd_wardrik: WardrikSimulator
+) -> Settings:
+    """For `app.run`: both simulators and `followd_dsn`, and nothing from the environment.
+
+    The database is migrated, so that a `Client` need not wait for the service to start.
+    """
+    _run(_migrate(followd_dsn))
+    return Settings.model_construct(
+        database_url=SecretStr(followd_dsn),
+        wamp_api=followd_wamp.url,
+        wamp_token=SecretStr(followd_wamp.token),
+        wardrik_api=followd_wardrik.url,
+        wardrik_token=SecretStr(followd_wardrik.token),
+        listen="127.0.0.1:0",
+    )
+
+
 @contextmanager
 def fresh_database(server_url: str, template: str = "template1") -> Iterator[str]:
     name = f"test_{uuid.uuid4().hex}"
@@ -58,9 +102,21 @@ def _execute(url: str, sql: str) -> None:
         finally:
             await connection.close()
 
+    _run(execute())
+
+
+async def _migrate(url: str) -> None:
+    database = await Database.open(url)
+    try:
+        await migrate(database)
+    finally:
+        await database.close()
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
     # In a thread, since this one may have an event loop that belongs to the test.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, execute()).result()
+        thread.submit(asyncio.run, work).result()
 
 
 def _container() -> AbstractContextManager[Any] | None:
