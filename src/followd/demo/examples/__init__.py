@@ -1,1 +1,0 @@
-"""Handlers to copy from. Run one with `followd run examples.billing:app`."""
