@@ -1,0 +1,7 @@
+apiVersion: v2
+name: followd
+description: Follow WAMP Cloud and Wardrik, and run your handlers on each Event exactly once.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"

@@ -1,0 +1,205 @@
+# Prometheus loads this file as it is. The chart narrows each job selector to its own release.
+# Every replica reports the same figures about the store, hence `max`.
+# Only `critical` is meant to page.
+groups:
+  - name: followd
+    rules:
+      - alert: FollowdNoReplica
+        expr: absent(followd_build_info{job="followd"})
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of followd answers.
+          runbook_url: docs/runbook.md#followdnoreplica
+
+      - alert: FollowdDatabaseDown
+        expr: max by (namespace, job) (followd_database_up{job="followd"}) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can write to Postgres.
+          runbook_url: docs/runbook.md#followddatabasedown
+
+      - alert: FollowdReplicaNotReady
+        expr: |
+          followd_database_up{job="followd"} == 0
+          and on (namespace, job) followd_database_up{job="followd"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not ready, although another replica is."
+          runbook_url: docs/runbook.md#followdreplicanotready
+
+      - alert: FollowdRestarting
+        expr: max by (namespace, job) (changes(process_start_time_seconds{job="followd"}[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: A replica keeps restarting.
+          runbook_url: docs/runbook.md#followdrestarting
+
+      - alert: FollowdFiguresMissing
+        expr: |
+          max by (namespace, job) (followd_database_up{job="followd"}) == 1
+          unless on (namespace, job) followd_replicas{job="followd"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Lag and failures cannot be read, so their alerts cannot fire.
+          runbook_url: docs/runbook.md#followdfiguresmissing
+
+      - alert: FollowdNoLeader
+        expr: |
+          max by (namespace, job, source) (followd_leader{job="followd"}) == 0
+          and on (namespace, job) followd_database_up{job="followd"} == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica ingests {{ $labels.source }}.
+          runbook_url: docs/runbook.md#followdnoleader
+
+      - alert: FollowdSourceDown
+        expr: |
+          max by (namespace, job, source) (followd_source_up{job="followd"}) == 0
+          and on (namespace, job, source) followd_leader{job="followd"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.source }} is unreachable, or refuses the token."
+          runbook_url: docs/runbook.md#followdsourcedown
+
+      - alert: FollowdIngestLag
+        expr: |
+          max by (namespace, job, source) (followd_ingest_lag_seconds{job="followd", lane="live"}) > 60
+          and on (namespace, job, source) followd_source_up{job="followd"} == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Live Events of {{ $labels.source }} wait {{ $value | humanizeDuration }} to be stored.
+          runbook_url: docs/runbook.md#followdingestlag
+
+      - alert: FollowdBackfillStalled
+        expr: |
+          max by (namespace, job, source) (followd_ingest_pending_events{job="followd", lane="backfill"}) > 0
+          unless on (namespace, job, source) changes(followd_ingest_pending_events{job="followd", lane="backfill"}[10m]) > 0
+          unless on (namespace, job, source) max by (namespace, job, source) (followd_source_up{job="followd"}) == 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: The backfill of {{ $labels.source }} has stopped moving.
+          runbook_url: docs/runbook.md#followdbackfillstalled
+
+      - alert: FollowdLogSetAside
+        expr: max by (namespace, job, source) (followd_logs_set_aside{job="followd"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Logs of {{ $labels.source }} that cannot go on: {{ $value }}."
+          runbook_url: docs/runbook.md#followdlogsetaside
+
+      - alert: FollowdEventsLost
+        expr: time() - max by (namespace, job, source) (followd_last_loss_timestamp_seconds{job="followd"} > 0) < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.source }} dropped Events before followd had read them."
+          runbook_url: docs/runbook.md#followdeventslost
+
+      - alert: FollowdThrottled
+        expr: sum by (namespace, job, source) (rate(followd_requests_total{job="followd", result="throttled"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} keeps answering 429."
+          runbook_url: docs/runbook.md#followdthrottled
+
+      - alert: FollowdRequestsFailing
+        expr: |
+          sum by (namespace, job, source) (rate(followd_requests_total{job="followd", result!~"ok|throttled"}[5m]))
+          / sum by (namespace, job, source) (rate(followd_requests_total{job="followd"}[5m])) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.source }} fail."
+          runbook_url: docs/runbook.md#followdrequestsfailing
+
+      - alert: FollowdMalformedNotices
+        expr: sum by (namespace, job, source) (increase(followd_malformed_notices_total{job="followd"}[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} sent notices that followd cannot read."
+          runbook_url: docs/runbook.md#followdmalformednotices
+
+      - alert: FollowdHandlerFailing
+        expr: |
+          max by (namespace, job, handler) (followd_handler_failing_logs{job="followd"}) > 0
+          unless on (namespace, job, handler) (
+            followd_handler_paused{job="followd"} == 1 or followd_handler_replicas{job="followd"} == 0)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Logs in which {{ $labels.handler }} keeps failing: {{ $value }}."
+          runbook_url: docs/runbook.md#followdhandlerfailing
+
+      # A live Event waits behind its log's history, and a handler behind the one that it runs
+      # `after`. No metric says which that is, so any pause or backfill holds back this page.
+      - alert: FollowdHandlerLag
+        expr: |
+          max by (namespace, job, handler) (followd_handler_lag_seconds{job="followd", lane="live"}) > 60
+          unless on (namespace, job, handler) (
+            followd_handler_failing_logs{job="followd"} > 0 or followd_handler_replicas{job="followd"} == 0)
+          unless on (namespace, job) (
+            followd_handler_paused{job="followd"} == 1
+            or followd_handler_pending_events{job="followd", lane="backfill"} > 0)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Live Events wait {{ $value | humanizeDuration }} for {{ $labels.handler }}.
+          runbook_url: docs/runbook.md#followdhandlerlag
+
+      # The lag that the rule above holds back, so that it does not go unseen.
+      - alert: FollowdHandlerWaiting
+        expr: |
+          max by (namespace, job, handler) (followd_handler_lag_seconds{job="followd", lane="live"}) > 60
+          and on (namespace, job) (
+            followd_handler_paused{job="followd"} == 1
+            or followd_handler_pending_events{job="followd", lane="backfill"} > 0)
+          unless on (namespace, job, handler) (
+            followd_handler_failing_logs{job="followd"} > 0
+            or followd_handler_replicas{job="followd"} == 0
+            or followd_handler_paused{job="followd"} == 1)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Live Events wait for {{ $labels.handler }} during a pause or a backfill.
+          runbook_url: docs/runbook.md#followdhandlerwaiting
+
+      - alert: FollowdHandlerBackfillStalled
+        expr: |
+          max by (namespace, job, handler) (followd_handler_pending_events{job="followd", lane="backfill"}) > 0
+          unless on (namespace, job, handler) changes(followd_handler_pending_events{job="followd", lane="backfill"}[10m]) > 0
+          unless on (namespace, job, handler) (
+            followd_handler_failing_logs{job="followd"} > 0
+            or followd_handler_replicas{job="followd"} == 0
+            or followd_handler_paused{job="followd"} == 1)
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: The backfill of {{ $labels.handler }} has stopped moving.
+          runbook_url: docs/runbook.md#followdhandlerbackfillstalled
+
+      - alert: FollowdHandlerNoReplica
+        expr: |
+          max by (namespace, job, handler) (followd_handler_replicas{job="followd"}) == 0
+          unless on (namespace, job, handler) followd_handler_paused{job="followd"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No running replica has {{ $labels.handler }}.
+          runbook_url: docs/runbook.md#followdhandlernoreplica
+
+      - alert: FollowdHandlerPaused
+        expr: max by (namespace, job, handler) (followd_handler_paused{job="followd"}) == 1
+        for: 4h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.handler }} has been paused for hours."
+          runbook_url: docs/runbook.md#followdhandlerpaused

@@ -1,0 +1,152 @@
+import json
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from followd import Settings
+from followd.settings import variable
+from tests.deploy.shipped import ALERTS, ALL_OPTIONS, CHART, DASHBOARD, code_blocks, render
+from tests.deploy.tools import Refused, run
+
+SECRETS = {
+    "database-url": "postgresql://followd_service@db/app",
+    "webhook-url": "https://example.com/hook",
+    "webhook-secret": "whsec_" + "A" * 32,
+}
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render("--values", ALL_OPTIONS)
+
+
+def pod(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def variables(workload):
+    return {each["name"]: each for each in pod(workload)["containers"][0]["env"]}
+
+
+def settings_of(workload, monkeypatch):
+    """What followd makes of the container's environment."""
+    assert variables(workload).keys() <= {variable(field) for field in Settings.model_fields}
+    for name, each in variables(workload).items():
+        secret = each.get("valueFrom", {}).get("secretKeyRef")
+        monkeypatch.setenv(name, SECRETS[secret["key"]] if secret else each["value"])
+    return Settings.load()
+
+
+@pytest.mark.parametrize("options", [[], ["--values", ALL_OPTIONS]])
+def test_lint(options):
+    run("helm", "lint", "--strict", "--kube-version=1.27.0", CHART, *options)
+
+
+def test_the_defaults_need_no_operator(monkeypatch):
+    manifests = render()
+    assert manifests.keys() == {"Deployment", "Service", "PodDisruptionBudget"}
+    deployment = manifests["Deployment"]
+    assert deployment["spec"]["replicas"] == 2
+    assert pod(deployment)["containers"][0]["image"] == f"followd:{version('followd')}"
+    assert settings_of(deployment, monkeypatch).migrate
+
+
+def test_followd_understands_what_the_chart_sets(everything, monkeypatch):
+    deployment = everything["Deployment"]
+    settings = settings_of(deployment, monkeypatch)
+    assert settings.wardrik_api == "https://wardrik.example.com/v1"
+    assert settings.webhook_types == ["wamp.run.*", "*.failed"]
+    assert settings.retention.days == 90
+    assert not settings.migrate
+    grace = pod(deployment)["terminationGracePeriodSeconds"]
+    assert grace > settings.shutdown_timeout.total_seconds() == 45
+    assert settings.listen == f":{pod(deployment)['containers'][0]['ports'][0]['containerPort']}"
+
+
+def test_tokens_are_files_that_rotate(everything):
+    deployment = everything["Deployment"]
+    volumes = {each["name"]: each.get("secret") for each in pod(deployment)["volumes"]}
+    files = {
+        f"{mount['mountPath']}/{item['path']}": (secret["secretName"], item["key"])
+        for mount in pod(deployment)["containers"][0]["volumeMounts"]
+        if (secret := volumes[mount["name"]]) and "subPath" not in mount
+        for item in secret["items"]
+    }
+    assert files[variables(deployment)["WAMP_TOKEN_FILE"]["value"]] == ("followd", "wamp-token")
+    assert files[variables(deployment)["WARDRIK_TOKEN_FILE"]["value"]] == ("wardrik", "bearer")
+
+
+def test_one_source_with_a_callable_needs_no_token():
+    deployment = render("--set=wardrik.api=https://a.example.com,wardrik.tokenSecret.name=")[
+        "Deployment"
+    ]
+    assert [name for name in variables(deployment) if name.startswith("WA")] == ["WARDRIK_API"]
+    assert not any("secret" in volume for volume in pod(deployment)["volumes"])
+
+
+def test_only_the_migration_gets_the_owners_url(everything, monkeypatch):
+    assert "followd-owner" in json.dumps(everything["Job"])
+    assert "followd-owner" not in json.dumps(everything["Deployment"])
+    assert settings_of(everything["Job"], monkeypatch).database_schema == "agents"
+    one_role = render("--set=migrationJob.enabled=true")
+    job, deployment = (variables(one_role[kind]) for kind in ("Job", "Deployment"))
+    assert job["FOLLOWD_DATABASE_URL"] == deployment["FOLLOWD_DATABASE_URL"]
+
+
+def test_selectors_take_the_replicas_and_not_the_migration(everything):
+    replica, migration = (
+        everything[kind]["spec"]["template"]["metadata"]["labels"].items()
+        for kind in ("Deployment", "Job")
+    )
+    service = everything["Service"]
+    budget = everything["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"]
+    for selector in (service["spec"]["selector"], budget):
+        assert selector.items() <= replica
+        assert not selector.items() <= migration
+    monitor = everything["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    assert monitor.items() <= service["metadata"]["labels"].items()
+
+
+def test_rules_are_scoped_and_tuned(everything, tmp_path):
+    spec = everything["PrometheusRule"]["spec"]
+    rules = {rule["alert"]: rule for rule in spec["groups"][0]["rules"]}
+    assert rules.keys() == {rule["alert"] for rule in ALERTS} - {"FollowdThrottled"}
+    scope = f'{{job="{everything["Service"]["metadata"]["name"]}", namespace="agents"'
+    for name, rule in rules.items():
+        assert rule["expr"].count(scope) == rule["expr"].count("{") > 0
+        assert rule["annotations"]["runbook_url"] == f"https://example.com/runbook#{name.lower()}"
+    assert rules["FollowdHandlerLag"]["for"] == "30m"
+    assert rules["FollowdHandlerLag"]["labels"] == {"severity": "critical", "team": "agents"}
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(spec))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_the_dashboard_arrives_whole(everything):
+    assert json.loads(everything["ConfigMap"]["data"]["followd.json"]) == DASHBOARD
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ("replicaCount=3", "replicaCount"),
+        ("replicas=-1", "replicas"),
+        ("wamp.api=wamp.example.com", "api"),
+        ("wamp.api=https://user:password@wamp.example.com", "api"),
+        ("wamp.token=in-the-clear", "token"),
+        ("database.urlSecret.name=", "name"),
+        ("shutdownTimeoutSeconds=10s", "shutdownTimeoutSeconds"),
+        ("extraEnv[0].name=FOLLOWD_MAX_STREAMS,extraEnv[0].value=8", "value"),
+        ("extraEnv[0].name=FOLLOWD_SHUTDOWN_TIMEOUT,extraEnv[0].value=5m", "the chart sets"),
+        ("prometheusRule.enabled=true,prometheusRule.disabled={FollowdLag}", "FollowdLag,"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(value, named):
+    with pytest.raises(Refused, match=named):
+        render("--set", value)
+
+
+@pytest.mark.parametrize("values", code_blocks("deploying.md", "yaml"), ids=lambda text: text[:5])
+def test_the_documented_values_take_effect(values, tmp_path):
+    (tmp_path / "values.yaml").write_text(values)
+    assert render("--values", tmp_path / "values.yaml") != render()
