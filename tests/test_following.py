@@ -136,6 +136,22 @@ async def test_widening_types_does_not_reach_the_past(cloud, db, follow):
     assert await db.effects(2) == {"s": [1, 3]}
 
 
+@pytest.mark.parametrize("wider", [["run_a", "run_b"], "run_*", None])
+async def test_during_a_deploy_the_wider_filter_does_the_work(cloud, db, follow, wider):
+    narrow, wide = App(), App()
+    narrow.handler("effects", types="run_a")(record)
+    wide.handler("effects", types=wider)(record)
+    await follow(narrow)
+    newcomer = await follow(wide)
+    for count in upto(10):
+        cloud.append("s", "run_b")
+        await db.stored(count)
+    assert await db.effects(10) == {"s": upto(10)}
+    await newcomer.stop()
+    cloud.append("s", "run_a")
+    assert await db.effects(11) == {"s": upto(11)}
+
+
 @pytest.mark.parametrize("stored_first", [False, True])
 @pytest.mark.parametrize(
     "start", ["now", datetime.now(UTC) - timedelta(hours=1)], ids=["now", "at"]

@@ -81,7 +81,7 @@ class Replica:
             self.process.send_signal(number)
 
     async def exited(self):
-        await asyncio.wait_for(self._reading, PATIENCE)
+        await asyncio.wait_for(asyncio.shield(self._reading), PATIENCE)
         return await self.process.wait()
 
     async def stop(self, number=signal.SIGTERM):

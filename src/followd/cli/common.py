@@ -55,7 +55,9 @@ def synchronous(function: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P,
 
 def _log_stray_error(_: object, context: dict[str, Any]) -> None:
     """asyncio's own report quotes the exception's message."""
-    if error := context.get("exception"):
+    error = context.get("exception")
+    # That one is our own doing: we dropped the connection under a call that we gave up.
+    if error and not isinstance(error, asyncpg.ConnectionDoesNotExistError):
         logs.log.error("stray_error", error=locate(error))
 
 

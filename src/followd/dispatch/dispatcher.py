@@ -24,7 +24,10 @@ class Dispatcher:
         tasks: asyncio.TaskGroup,
         on_failure: Callable[[BaseException], None] = lambda _: None,
     ) -> None:
-        self.versions = {handler.name: handler.version for handler in handlers}
+        self.versions = {
+            handler.name: {"version": handler.version, "wants": registry.wants(handler)}
+            for handler in handlers
+        }
         self._database = database
         self._runners = [
             Runner(

@@ -63,11 +63,11 @@ class Inbox:
             self._refuse(address)
             return
         self._metrics.notices.inc()
-        lane = self._live if notice.live else self._backfill
-        if earlier := lane.get(address):
-            higher = max(notice, earlier, key=lambda each: each.head)
-            notice = higher._replace(doubt=notice.doubt or earlier.doubt)
-        lane[address] = notice
+        if earlier := self._live.get(address) or self._backfill.pop(address, None):
+            notice = max(notice, earlier, key=lambda each: each.head)._replace(
+                live=notice.live or earlier.live, doubt=notice.doubt or earlier.doubt
+            )
+        (self._live if notice.live else self._backfill)[address] = notice
         self._on_news()
 
     def _refuse(self, address: str) -> None:

@@ -69,7 +69,7 @@ class Writer:
         self._on_work(stored.woken)
         for log, pages, done in writes:
             log.storing = False
-            if log.key in stored.refused:
+            if log.key not in stored.grown:
                 log.stale = True
             else:
                 self._advance(log, pages)

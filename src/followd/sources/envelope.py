@@ -28,6 +28,7 @@ JSON_ERRORS = (ValueError, ArithmeticError, RecursionError, msgspec.MsgspecError
 _ESCAPE = re.compile(
     rb"\\(?:\\|u(?:[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(0000|[dD][89a-fA-F][0-9a-fA-F]{2})))"
 )
+_BACKSLASH = ord("\\")  # Far quicker to look for as a number.
 _SUSPECT_ESCAPE = re.compile(rb"\\u(?:0000|[dD][89a-fA-F])")
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -35,7 +36,7 @@ _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 def scrub(text: bytes) -> bytes:
     """JSON with each NUL and lone surrogate replaced by U+FFFD. Nothing changes its offset."""
-    if b"\\" not in text or not _SUSPECT_ESCAPE.search(text):
+    if _BACKSLASH not in text or not _SUSPECT_ESCAPE.search(text):
         return text
     return _ESCAPE.sub(lambda match: b"\\ufffd" if match[1] else match[0], text)
 
@@ -96,7 +97,7 @@ def read_page(
             clean = scrub(text)
             if (record := convert(clean)) is None:
                 continue
-            if clean != text:
+            if clean is not text and clean != text:
                 record.verbatim = text.decode()
             if record.time.tzinfo is not UTC:
                 record.time = record.time.astimezone(UTC)

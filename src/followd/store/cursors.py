@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from followd.handler import Handler
 from followd.store.database import Database, Queries
+from followd.store.handlers import wants
 
 GROUP_BYTES = 2 * 1024 * 1024
 GROUP_LOGS = 500
@@ -53,12 +54,14 @@ class Cursors:
     def __init__(self, database: Database, handler: Handler) -> None:
         self._db = database
         self._handler = handler
+        self._wants = wants(handler)
 
     async def claim(self, queries: Database | Queries, scope: Scope) -> list[ClaimedPage]:
         rows = await queries.fetch(
-            "SELECT * FROM followd.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+            "SELECT * FROM followd.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
             self._handler.name,
             self._handler.version,
+            self._wants,
             self._handler.after,
             self._db.tag if self._handler.kind == "listener" else None,
             [scope.live_first, not scope.live_first],

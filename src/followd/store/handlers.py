@@ -184,6 +184,11 @@ async def _start_over(tx: Queries, handler: Handler) -> int:
     )
 
 
+def wants(handler: Handler) -> list[str]:
+    """LIKE patterns over `source:type`, by which replicas compare their filters."""
+    return sorted(f"{handler.source or '%'}:{_like(glob)}" for glob in handler.globs)
+
+
 def _like(glob: str) -> str:
     """A LIKE pattern that matches at least what the glob does."""
     literal = re.sub(r"[\\%_]", r"\\\g<0>", glob)

@@ -53,8 +53,8 @@ class NewPage(NamedTuple):
 
 
 class Stored(NamedTuple):
-    refused: set[int]
-    """Logs that did not end where their page began, or are no longer open."""
+    grown: set[int]
+    """Not among them: a log that did not end where its page began, or is no longer open."""
     to_check: set[int]
     woken: list[int]
 
@@ -128,11 +128,8 @@ class Logs:
         return [row[0] for row in rows]
 
     async def note_heads(self, notices: Sequence[Notice]) -> list[StoredLog]:
-        """Raise heads. Returns those of the logs that need a request."""
-        rows = await self._db.fetch(
-            f"SELECT {_LOG} FROM followd.note_heads($1, $2)", self._source, notices
-        )
-        return _stored_logs(rows)
+        """Raise heads, given one notice a log. Returns those of the logs that need a request."""
+        return await self._note(f"SELECT {_LOG} FROM followd.note_heads($1, $2)", notices)
 
     async def note_heads_and_watermark(
         self,
@@ -147,7 +144,7 @@ class Logs:
 
         `swept` is True when a sweep has ended, and False when one is owed.
         """
-        rows = await self._db.fetch(
+        return await self._note(
             f"""
             WITH saved AS (
                 UPDATE followd.sources SET
@@ -158,14 +155,18 @@ class Logs:
                 WHERE name = $1 AND leader = $3)
             SELECT {_LOG} FROM followd.note_heads($1, $2)
             """,
-            self._source,
             notices,
             leader,
             origin,
             watermark,
             swept,
         )
-        return _stored_logs(rows)
+
+    async def _note(self, sql: str, *args: object) -> list[StoredLog]:
+        try:
+            return _stored_logs(await self._db.fetch(sql, self._source, *args))
+        except asyncpg.UniqueViolationError:  # Someone else has just added one of the logs.
+            return await self._note(sql, *args)
 
     async def pending(self, *, live: bool, excluding: Sequence[int], limit: int) -> list[StoredLog]:
         """Logs that need a request, the most recently moved first."""
@@ -192,13 +193,14 @@ class Logs:
 
     async def store(self, pages: Sequence[NewPage], addresses: Iterable[str]) -> Stored:
         """Append pages to the logs at these addresses: at most `LOGS_A_STORE` of them."""
-        ((refused, to_check, woken),) = await self._db.fetch(
-            "SELECT * FROM followd.store_pages($1, $2, $3)",
-            pages,
+        ((grown, to_check, woken),) = await self._db.fetch(
+            "SELECT * FROM followd.store_pages($1, $2, $3, $4)",
+            [(*page[:-1], len(page.body)) for page in pages],
+            b"".join(page.body for page in pages),
             self._db.tag,
             " ".join(map(news_token, addresses)),
         )
-        return Stored(set(refused), set(to_check), woken)
+        return Stored(set(grown), set(to_check), woken)
 
     async def confirm(self, log: int) -> None:
         """The source has nothing that the log lacks."""

@@ -29,14 +29,14 @@ async def heartbeat(
     queries: Database | Queries,
     database: Database,
     *,
-    versions: Mapping[str, int],
+    versions: Mapping[str, object],
     report: Mapping[str, object],
     lease: timedelta,
     sources: Sequence[str],
     evict: bool,
 ) -> Beat:
-    ((leads, due, evicted),) = await queries.fetch(
-        "SELECT * FROM followd.heartbeat(ROW($1, $2, $3, $4, $5, NULL), $6, $7, $8)",
+    ((leads, due, evicted, database.server_time),) = await queries.fetch(
+        "SELECT * FROM followd.heartbeat(ROW($1, $2, $3, $4, $5, NULL), $6, $7, $8, $9)",
         database.tag,
         socket.gethostname(),
         database.pooled,
@@ -45,17 +45,14 @@ async def heartbeat(
         lease,
         sources,
         evict,
+        database.oldest_use,
     )
     return Beat(json.loads(leads), due, evicted)
 
 
 async def leave(database: Database) -> None:
     """End what handlers have left running, free our leases, and tell the others to take them."""
-    await database.fetch(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-        " WHERE application_name = $1 AND state <> 'idle' AND pid <> pg_backend_pid()",
-        database.tag,
-    )
+    await database.fetch("SELECT followd.end_backends($1, 'infinity', false)", database.tag)
     await database.fetch(
         "WITH gone AS (DELETE FROM followd.replicas WHERE id = $1)"
         " SELECT pg_notify('followd.control', '')",

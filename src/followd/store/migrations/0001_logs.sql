@@ -4,7 +4,7 @@ CREATE TABLE followd.replicas (
     id text PRIMARY KEY,  -- also the application_name of its backends
     host text NOT NULL,
     pooled boolean NOT NULL,  -- behind a pooler it has backends only while in a transaction
-    versions jsonb NOT NULL,  -- handler name -> version
+    versions jsonb NOT NULL,  -- handler name -> its version, and the Events that it wants
     report jsonb NOT NULL,  -- source name -> what its ingest is doing
     expires_at timestamptz NOT NULL
 );

@@ -1,7 +1,8 @@
 -- The writes of ingest, one round trip each.
 --
 -- These tables swing between empty and huge faster than their statistics follow, so the hot
--- functions are pinned to index look-ups.
+-- functions are pinned to index look-ups: by their settings, by LATERAL, and by joining on
+-- `key = ANY (ARRAY[...])`, which leaves the planner no other way.
 
 CREATE TYPE followd.notice AS (
     address text, head bigint, moved_at timestamptz, live boolean,
@@ -9,41 +10,41 @@ CREATE TYPE followd.notice AS (
     doubt boolean
 );
 
--- Raises heads, and returns those of the logs that now need a request.
+-- Raises heads, given one notice a log. Returns those of the logs that now need a request.
 CREATE FUNCTION followd.note_heads(_source text, _notices followd.notice[])
 RETURNS SETOF followd.logs LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan
 SET jit = off AS $$
-DECLARE
-    n followd.notice;
-    l followd.logs;
-    doubt boolean;
 BEGIN
-    FOREACH n IN ARRAY _notices LOOP
-        SELECT * INTO l FROM followd.logs WHERE address = n.address AND state <> 'rewound';
-        IF NOT FOUND THEN
-            INSERT INTO followd.logs (log_id, source, address, head, live, moved_at)
-            VALUES (n.address, _source, n.address, n.head, n.live, coalesce(n.moved_at, now()))
-            RETURNING * INTO l;
-        ELSE
-            -- A notice below `stored` is usually just late. It is not if it gives the true end,
-            -- or tells of a move later than every stored Event.
-            doubt := l.stored > 0 AND (n.doubt OR n.head < l.stored AND (n.exact OR coalesce(
-                greatest(l.newest, l.stored_at) + '2s' < least(n.moved_at, now())
-                AND n.moved_at IS NOT NULL, false)));
-            CONTINUE WHEN l.state <> 'open' OR NOT (n.head > l.head OR doubt
-                OR n.live AND l.pending AND NOT l.live);
-            UPDATE followd.logs SET
-                head = greatest(head, n.head),
-                doubted = doubted OR doubt,
-                live = n.live OR live AND pending,
-                moved_at = CASE WHEN pending THEN moved_at ELSE coalesce(n.moved_at, now()) END,
-                behind_since = CASE WHEN head > stored AND (live OR NOT n.live)
-                    THEN behind_since ELSE now() END
-            WHERE key = l.key RETURNING * INTO l;
-        END IF;
-        IF l.pending AND coalesce(l.retry_at <= now(), true) THEN RETURN NEXT l; END IF;
-    END LOOP;
+    RETURN QUERY
+    WITH noted AS MATERIALIZED (
+        SELECT n.address, n.head, coalesce(n.moved_at, now()) AS moved_at, n.live, l.key,
+               -- A notice below `stored` is usually just late. It is not if it gives the true
+               -- end, or tells of a move later than every stored Event.
+               l.stored > 0 AND (n.doubt OR n.head < l.stored AND (n.exact OR coalesce(
+                   greatest(l.newest, l.stored_at) + '2s' <= ALL (ARRAY[n.moved_at, now()]),
+                   false))) AS doubt
+        FROM unnest(_notices) n LEFT JOIN LATERAL (
+            SELECT * FROM followd.logs WHERE address = n.address AND state <> 'rewound' LIMIT 1
+        ) l ON true),
+    added AS (
+        INSERT INTO followd.logs (log_id, source, address, head, live, moved_at)
+        SELECT address, _source, address, head, live, moved_at FROM noted WHERE key IS NULL
+        RETURNING *),
+    raised AS (
+        UPDATE followd.logs l SET
+            head = greatest(l.head, n.head),
+            doubted = l.doubted OR n.doubt,
+            live = n.live OR l.live AND l.pending,
+            moved_at = CASE WHEN l.pending THEN l.moved_at ELSE n.moved_at END,
+            behind_since = CASE WHEN l.head > l.stored AND (l.live OR NOT n.live)
+                THEN l.behind_since ELSE now() END
+        FROM noted n
+        WHERE l.key = ANY (ARRAY[n.key]) AND l.state = 'open'
+          AND (n.head > l.head OR n.doubt OR n.live AND l.pending AND NOT l.live)
+        RETURNING l.*)
+    SELECT * FROM (TABLE added UNION ALL TABLE raised) l
+    WHERE l.pending AND coalesce(l.retry_at <= now(), true);
 END $$;
 
 CREATE TYPE followd.new_page AS (
@@ -51,66 +52,73 @@ CREATE TYPE followd.new_page AS (
     types text[], live boolean,
     asks boolean,  -- it opens an Interaction
     lost bigint,  -- how many Events at its start the source no longer has
-    body bytea
+    size integer  -- of its body
 );
 
--- Appends pages and queues them for the handlers that want them. A page is refused, and its log
--- returned in `refused`, unless it starts exactly where the log ends.
+-- Appends pages and queues them for the handlers that want them. A log's pages are refused unless
+-- the first starts exactly where the log ends. The bodies come joined, apart from the pages, which
+-- spares Postgres several copies of each.
 CREATE FUNCTION followd.store_pages(
-    _pages followd.new_page[], _replica text, _news text,
-    OUT refused bigint[],
-    OUT to_check bigint[],  -- logs whose open Interactions are to be read
-    OUT woken integer[]  -- handlers that got work
+    _pages followd.new_page[], _bodies bytea, _replica text, _news text,
+    OUT grown bigint[],  -- the logs that took their pages
+    OUT to_check bigint[],  -- those whose open Interactions are to be read
+    OUT woken integer[]  -- the handlers that got work
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan
 SET jit = off AS $$
-DECLARE
-    p followd.new_page;
-    h followd.handlers;
-    handlers followd.handlers[];
-    l record;
-    waits_until timestamptz;
 BEGIN
-    refused := '{}';
-    to_check := '{}';
-    woken := '{}';
     PERFORM pg_advisory_xact_lock_shared(hashtext('followd.'), 0);
-    handlers := ARRAY(SELECT x FROM followd.handlers x WHERE x.state <> 'dropped');
-    FOREACH p IN ARRAY _pages LOOP
-        UPDATE followd.logs g SET
-            stored = p.upto, head = greatest(g.head, p.upto), last_id = p.last_id,
-            newest = greatest(g.newest, p.newest), stored_at = now(), doubted = false,
-            behind_since = CASE WHEN g.live THEN now() ELSE g.behind_since END,
-            check_due = g.check_due OR g.asking OR p.asks,
+    WITH given AS MATERIALIZED (
+        SELECT p.*, sum(size) OVER (ORDER BY ordinality) - size + 1 AS start,
+               max(newest) OVER (PARTITION BY log ORDER BY upto
+                   ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW) AS earlier
+        FROM unnest(_pages) WITH ORDINALITY p),
+    moved AS (
+        UPDATE followd.logs l SET
+            stored = p.upto, head = greatest(l.head, p.upto), last_id = p.last_id,
+            newest = greatest(l.newest, p.newest), stored_at = now(), doubted = false,
+            behind_since = CASE WHEN l.live THEN now() ELSE l.behind_since END,
+            check_due = l.check_due OR l.asking OR p.asks,
             trouble = NULL, troubled_since = NULL, retry_at = NULL, accepted = false
-        FROM followd.logs was
-        WHERE g.key = p.log AND was.key = p.log AND g.stored = p.after AND g.state = 'open'
-        RETURNING g.source, g.check_due, g.newest, was.newest AS newest_before INTO l;
-        IF NOT FOUND THEN
-            refused := refused || p.log;
-            CONTINUE;
-        END IF;
+        FROM (SELECT log, min(after) AS after, max(upto) AS upto, max(newest) AS newest,
+                     bool_or(asks) AS asks, (array_agg(last_id ORDER BY upto DESC))[1] AS last_id
+              FROM given GROUP BY log) p
+        WHERE l.key = ANY (ARRAY[p.log]) AND l.stored = p.after AND l.state = 'open'
+        RETURNING l.key, l.source, l.check_due,
+                  (SELECT newest FROM followd.logs WHERE key = l.key) AS was_newest),
+    taken AS MATERIALIZED (
+        SELECT p.*, m.source, greatest(m.was_newest, p.earlier) AS newest_before,
+               greatest(m.was_newest, p.earlier, p.newest) AS newest_after
+        FROM given p JOIN moved m ON m.key = p.log),
+    appended AS (
         INSERT INTO followd.pages (log, upto, after, newest_before, newest, events, types, body)
-        VALUES (p.log, p.upto, p.after, l.newest_before, l.newest, p.events, p.types, p.body);
-        IF l.check_due THEN to_check := to_check || p.log; END IF;
-        IF p.lost > 0 AND p.after > 0 THEN
-            INSERT INTO followd.omissions (log, kind, after, upto, reason) VALUES
-                (p.log, 'loss', p.after, p.after + p.lost, 'the source dropped them unread');
-        END IF;
-        FOREACH h IN ARRAY handlers LOOP
-            CONTINUE WHEN l.newest < h.start_at OR l.source <> ALL (h.sources)
-                OR NOT followd.matches(p.types, h.patterns);
-            -- Not ON CONFLICT, which would wait for a transaction that is moving the cursor.
-            SELECT retry_at INTO waits_until FROM followd.cursors
-            WHERE log = p.log AND handler = h.key;
-            IF NOT FOUND THEN
-                INSERT INTO followd.cursors (log, handler) VALUES (p.log, h.key);
-            END IF;
-            INSERT INTO followd.work (log, upto, after, due, handler, live)
-            VALUES (p.log, p.upto, p.after, greatest(now(), waits_until), h.key, p.live);
-            IF h.key <> ALL (woken) THEN woken := woken || h.key; END IF;
-        END LOOP;
-    END LOOP;
+        SELECT log, upto, after, newest_before, newest_after, events, types,
+               substring(_bodies FROM start::integer FOR size)
+        FROM taken),
+    losses AS (
+        INSERT INTO followd.omissions (log, kind, after, upto, reason)
+        SELECT log, 'loss', after, after + lost, 'the source dropped them unread'
+        FROM taken WHERE lost > 0 AND after > 0),
+    active AS MATERIALIZED (SELECT * FROM followd.handlers WHERE state <> 'dropped'),
+    owed AS MATERIALIZED (
+        SELECT p.log, p.upto, p.after, p.live, h.key AS handler, c.begun, c.retry_at
+        FROM taken p
+        JOIN active h ON p.newest_after >= h.start_at AND p.source = ANY (h.sources)
+            AND (h.patterns = '{%}' OR followd.matches(p.types, h.patterns))
+        LEFT JOIN LATERAL (
+            SELECT true AS begun, retry_at FROM followd.cursors
+            WHERE log = p.log AND handler = h.key LIMIT 1) c ON true),
+    -- Not ON CONFLICT, which would wait for a transaction that is moving the cursor.
+    new_cursors AS (
+        INSERT INTO followd.cursors (log, handler)
+        SELECT DISTINCT log, handler FROM owed WHERE begun IS NULL),
+    queued AS (
+        INSERT INTO followd.work (log, upto, after, due, handler, live)
+        SELECT log, upto, after, greatest(now(), retry_at), handler, live FROM owed)
+    SELECT ARRAY(SELECT key FROM moved), ARRAY(SELECT key FROM moved WHERE check_due),
+           ARRAY(SELECT DISTINCT handler FROM owed)
+    INTO grown, to_check, woken;
+
     PERFORM pg_notify('followd.logs', _news);
     IF woken <> '{}' AND EXISTS (SELECT FROM followd.replicas WHERE id <> _replica) THEN
         PERFORM pg_notify('followd.work', _replica || ' ' || array_to_string(woken, ' '));

@@ -8,6 +8,13 @@ BEGIN
         'a handler must not commit; followd does so together with the cursor';
 END $$;
 
+-- Whether the wide LIKE patterns match all that the narrow ones do.
+CREATE FUNCTION followd.covers(wide text[], narrow text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT bool_and(regexp_replace(one, E'\\\\(.)', E'\\1', 'g') LIKE ANY (wide))
+    FROM unnest(narrow) one
+$$;
+
 CREATE TYPE followd.claimed_page AS (
     log bigint, source text, log_id text, generation integer, backend integer,
     position bigint,  -- the cursor, to compare when it is set
@@ -21,7 +28,7 @@ CREATE TYPE followd.claimed_page AS (
 -- Locks cursors with work due, and returns the pages that follow them, each log's in order.
 -- A log that is failing or slow is only ever claimed alone.
 CREATE FUNCTION followd.claim(
-    _name text, _version integer, _upstream text,
+    _name text, _version integer, _wants text[], _upstream text,
     _holder text,  -- a listener's replica: marks the claim, so that it outlasts the transaction
     _lanes boolean[], _events integer, _bytes integer, _logs integer, _take_slow boolean,
     _except bigint[], _only bigint[]
@@ -45,7 +52,12 @@ BEGIN
     END IF;
     SELECT * INTO h FROM followd.handlers
     WHERE name = _name AND state = 'active' AND NOT EXISTS (
-        SELECT FROM followd.replicas r WHERE (r.versions -> _name)::integer > _version);
+        SELECT FROM followd.replicas r,
+                    jsonb_to_record(r.versions -> _name) other (version integer, wants text[])
+        WHERE other.version > _version
+           -- Or we would pass over, for good, the types that a deploy has just added.
+           OR other.version = _version AND other.wants <> _wants
+              AND followd.covers(other.wants, _wants) AND NOT followd.covers(_wants, other.wants));
     IF NOT FOUND THEN RETURN; END IF;
     IF _upstream IS NOT NULL THEN
         SELECT key INTO upstream_key FROM followd.handlers
@@ -172,28 +184,36 @@ SET jit = off AS $$
 DECLARE
     handler_key integer;
     followers integer[];
+    moved integer;
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(hashtext('followd.'), key)
     FROM followd.handlers WHERE name = _name;
     SELECT key, ARRAY(SELECT f.key FROM followd.handlers f WHERE f.upstream = _name)
     INTO handler_key, followers
     FROM followd.handlers WHERE name = _name AND generation = _generation;
-    FOR i IN 1 .. cardinality(_logs) LOOP
-        UPDATE followd.cursors SET
-            position = _to[i], attempts = 0, slow = false, holder = NULL,
-            failed_sequence = NULL, error = NULL, failing_since = NULL, retry_at = NULL
-        WHERE log = _logs[i] AND handler = handler_key AND position = _from[i];
-        IF NOT FOUND THEN
-            RAISE serialization_failure USING MESSAGE = 'the cursor was moved by someone else';
-        END IF;
-        PERFORM followd.requeue(handler_key, _logs[i], _to[i], clock_timestamp());
-        IF followers <> '{}' THEN
-            UPDATE followd.work SET due = now() WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM followd.work
-                WHERE log = _logs[i] AND handler = ANY (followers) AND due > clock_timestamp()
-                FOR UPDATE SKIP LOCKED));
-        END IF;
-    END LOOP;
+    UPDATE followd.cursors SET
+        position = _to[array_position(_logs, log)], attempts = 0, slow = false, holder = NULL,
+        failed_sequence = NULL, error = NULL, failing_since = NULL, retry_at = NULL
+    WHERE log = ANY (_logs) AND handler = handler_key
+      AND position = _from[array_position(_logs, log)];
+    GET DIAGNOSTICS moved = ROW_COUNT;
+    IF moved <> cardinality(_logs) THEN
+        RAISE serialization_failure USING MESSAGE = 'the cursor was moved by someone else';
+    END IF;
+
+    DELETE FROM followd.work
+    WHERE log = ANY (_logs) AND handler = handler_key AND upto <= _to[array_position(_logs, log)];
+    PERFORM followd.requeue(handler_key, log, _to[array_position(_logs, log)], clock_timestamp())
+    FROM unnest(ARRAY(
+        SELECT DISTINCT log FROM followd.work WHERE log = ANY (_logs) AND handler = handler_key
+    )) log;
+    IF followers <> '{}' THEN
+        UPDATE followd.work SET due = now() WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM followd.work
+            -- Not `due > now()`, which could be planned on work_due.
+            WHERE log = ANY (_logs) AND handler = ANY (followers) AND due - now() > '0'
+            FOR UPDATE SKIP LOCKED));
+    END IF;
 END $$;
 
 -- Locks a cursor that is still where the caller saw it, and returns its handler's key.
