@@ -45,13 +45,10 @@ tests:
       - {series: 'followd_handler_pending_events{job="followd", instance="a", handler="billing", lane="backfill"}', values: 900000-1000x60}
       - &billing_lags {series: 'followd_handler_lag_seconds{job="followd", instance="a", handler="billing", lane="live"}', values: 0+60x60}
       - &mail_lags {series: 'followd_handler_lag_seconds{job="followd", instance="a", handler="mail", lane="live"}', values: 0+60x60}
+      - &billing_held {series: 'followd_handler_held{job="followd", instance="a", handler="billing"}', values: 1+0x60}
+      - &mail_held {series: 'followd_handler_held{job="followd", instance="a", handler="mail"}', values: 1+0x60}
     promql_expr_test:
-      - {eval_time: 25m, expr: *firing, exp_samples: []}
-      - eval_time: 60m
-        expr: *firing
-        exp_samples:
-          - {labels: '{alertname="FollowdHandlerWaiting", severity="warning", handler="billing"}', value: 1}
-          - {labels: '{alertname="FollowdHandlerWaiting", severity="warning", handler="mail"}', value: 1}
+      - {eval_time: 60m, expr: *firing, exp_samples: []}
 
   - name: a pause pages for neither its handler nor one that runs after it
     interval: 1m
@@ -63,12 +60,10 @@ tests:
       - &billing_stuck {series: 'followd_handler_pending_events{job="followd", instance="a", handler="billing", lane="backfill"}', values: 900+0x60}
       - &billing_fails {series: 'followd_handler_failing_logs{job="followd", instance="a", handler="billing"}', values: 2+0x60}
       - *mail_lags
+      - *billing_held
+      - *mail_held
     promql_expr_test:
-      - {eval_time: 25m, expr: *firing, exp_samples: []}
-      - eval_time: 60m
-        expr: *firing
-        exp_samples:
-          - {labels: '{alertname="FollowdHandlerWaiting", severity="warning", handler="mail"}', value: 1}
+      - {eval_time: 60m, expr: *firing, exp_samples: []}
       - eval_time: 5h
         expr: *firing
         exp_samples:
@@ -277,11 +272,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="FollowdHandlerFailing", severity="critical", handler="billing"}', value: 1}
 
-  - name: a handler falls behind
+  - name: a handler falls behind while another is replayed
     interval: 1m
     input_series:
       - *alive
       - *billing_lags
+      - {series: 'followd_handler_held{job="followd", instance="a", handler="billing"}', values: 0+0x60}
+      - *mail_lags
+      - *mail_held
     promql_expr_test:
       - {eval_time: 10m, expr: *firing, exp_samples: []}
       - eval_time: 13m

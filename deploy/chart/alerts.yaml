@@ -139,38 +139,19 @@ groups:
           summary: "Logs in which {{ $labels.handler }} keeps failing: {{ $value }}."
           runbook_url: docs/runbook.md#followdhandlerfailing
 
-      # A live Event waits behind its log's history, and a handler behind the one that it runs
-      # `after`. No metric says which that is, so any pause or backfill holds back this page.
+      # In a first run, a replay or a pause, the handler is `held` and lag is to be expected.
       - alert: FollowdHandlerLag
         expr: |
           max by (namespace, job, handler) (followd_handler_lag_seconds{job="followd", lane="live"}) > 60
           unless on (namespace, job, handler) (
-            followd_handler_failing_logs{job="followd"} > 0 or followd_handler_replicas{job="followd"} == 0)
-          unless on (namespace, job) (
-            followd_handler_paused{job="followd"} == 1
-            or followd_handler_pending_events{job="followd", lane="backfill"} > 0)
+            followd_handler_held{job="followd"} == 1
+            or followd_handler_failing_logs{job="followd"} > 0
+            or followd_handler_replicas{job="followd"} == 0)
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: Live Events wait {{ $value | humanizeDuration }} for {{ $labels.handler }}.
           runbook_url: docs/runbook.md#followdhandlerlag
-
-      # The lag that the rule above holds back, so that it does not go unseen.
-      - alert: FollowdHandlerWaiting
-        expr: |
-          max by (namespace, job, handler) (followd_handler_lag_seconds{job="followd", lane="live"}) > 60
-          and on (namespace, job) (
-            followd_handler_paused{job="followd"} == 1
-            or followd_handler_pending_events{job="followd", lane="backfill"} > 0)
-          unless on (namespace, job, handler) (
-            followd_handler_failing_logs{job="followd"} > 0
-            or followd_handler_replicas{job="followd"} == 0
-            or followd_handler_paused{job="followd"} == 1)
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: Live Events wait for {{ $labels.handler }} during a pause or a backfill.
-          runbook_url: docs/runbook.md#followdhandlerwaiting
 
       - alert: FollowdHandlerBackfillStalled
         expr: |

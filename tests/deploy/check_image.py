@@ -22,6 +22,7 @@ from tests.support.processes import ROOT, Replica
 HANDLERS = """
 import os
 
+import followd.demo.handlers  # Built from a link to examples/.
 import followd.sqlalchemy
 from followd import App
 
@@ -37,7 +38,7 @@ async def record(event, tx):
 
 
 class Docker:
-    def build(self, context, tag, base):
+    def build(self, context, tag, *, from_base):
         run("docker", "build", "--tag", tag, context)
 
     def config(self, image):
@@ -65,8 +66,9 @@ class Buildah:
     def _run(self, *args):
         return run("buildah", *self._options, *args).strip()
 
-    def build(self, context, tag, base):
-        if base:
+    def build(self, context, tag, *, from_base):
+        base = "localhost/followd-base"
+        if from_base:
             self._make_base(base)
         options = ["--isolation=chroot", "--pull-never", f"--build-arg=BASE={base}"]
         self._run("bud", *options, "--tag", tag, context)
@@ -125,8 +127,8 @@ def user_image(engine, tmp_path):
     assert len(dockerfile.splitlines()) == 3
     (context / "Dockerfile").write_text(dockerfile)
     (context / "handlers.py").write_text(HANDLERS)
-    engine.build(ROOT, dockerfile.split()[1], base="localhost/followd-base")
-    engine.build(context, "followd-check", base=None)
+    engine.build(ROOT, dockerfile.split()[1], from_base=True)
+    engine.build(context, "followd-check", from_base=False)
     return "followd-check"
 
 
