@@ -22,21 +22,22 @@ _INTERVAL_WITHOUT_LISTEN = 0.25
 
 
 class Outages:
-    """Says once that Postgres is away, and once that it is back."""
+    """Says once that Postgres is away, and once that it is back for every task that missed it."""
 
     def __init__(self) -> None:
-        self.ongoing = False
+        self._waiting: set[object] = set()
 
     async def sit_out(self, error: DatabaseUnavailable) -> None:
-        if not self.ongoing:
+        if not self._waiting:
             log.error("database_unavailable", error=str(error))
-        self.ongoing = True
+        self._waiting.add(asyncio.current_task())
         await asyncio.sleep(random.uniform(0.25, 0.75))
 
     def end(self) -> None:
-        if self.ongoing:
+        task = asyncio.current_task()
+        if self._waiting == {task}:
             log.info("database_available")
-        self.ongoing = False
+        self._waiting.discard(task)
 
 
 class Replica:

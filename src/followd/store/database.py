@@ -1,9 +1,13 @@
 """Connections to Postgres, direct or through a pooler."""
 
+import re
+import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import asyncpg
 from asyncpg.connect_utils import SessionAttribute
@@ -17,9 +21,22 @@ OLDEST_POSTGRES = 15
 NO_DAWDLING = "SET LOCAL idle_in_transaction_session_timeout = '10s'"
 """Frees the locks of a command that is suspended, which no replica would evict."""
 
+# Both ends give up a connection whose peer has vanished, in about 30 s instead of two hours.
+_KEEPALIVES = (
+    ("TCP_KEEPIDLE", "tcp_keepalives_idle", 15),
+    ("TCP_KEEPINTVL", "tcp_keepalives_interval", 5),
+    ("TCP_KEEPCNT", "tcp_keepalives_count", 3),
+)
+_UNPOOLED_SETTINGS = {
+    "default_transaction_isolation": "read committed",
+    **{setting: str(value) for _, setting, value in _KEEPALIVES},
+}
+
 # Errors that say nothing about the query: the same one can succeed later.
 _PASSING = (
     OSError,
+    asyncpg.IdleInTransactionSessionTimeoutError,
+    asyncpg.IdleSessionTimeoutError,
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
     asyncpg.InsufficientResourcesError,
@@ -87,16 +104,49 @@ class Queries:
         await self.connection.execute(in_schema(sql, self.schema), timeout=self._timeout)
 
 
+class _Hosts:
+    """The hosts of a URL. asyncpg has one timeout for them all, so a silent one hides the rest."""
+
+    def __init__(self, url: str) -> None:
+        self._urls, self._first = [url], 0
+        if match := re.fullmatch(r"(\w+://(?:[^/?]*@)?)([^/?]*)(.*)", url):
+            hosts = match[2].split(",")
+            orders = (",".join(hosts[n:] + hosts[:n]) for n in range(len(hosts)))
+            self._urls = [match[1] + order + match[3] for order in orders]
+
+    async def connect(self, **options: Any) -> Any:
+        first, count = self._first, len(self._urls)
+        for turn in range(first, first + count):
+            with suppress(TimeoutError):
+                url = self._urls[turn % count]
+                connection = await asyncpg.connect(url, timeout=CONNECT_TIMEOUT, **options)
+                self._first = turn % count
+                _keep_alive(connection._transport.get_extra_info("socket"))
+                return connection
+        raise TimeoutError("no answer")
+
+
+def _keep_alive(sock: socket.socket) -> None:
+    with suppress(OSError, AttributeError):  # Not TCP, or a system without these options.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, _, value in _KEEPALIVES:
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
 class Database:
     """A small pool for followd's own queries, and the way to open more connections."""
 
-    def __init__(self, url: str, schema: str, tag: str, *, pooled: bool, size: int) -> None:
-        self._url = url
+    def __init__(self, hosts: _Hosts, schema: str, tag: str, *, pooled: bool, size: int) -> None:
+        self._hosts = hosts
         self.schema = schema
         self.tag = tag
         """The `application_name` by which others find this process's backends."""
         self.pooled = pooled
         """Whether a pooler stands between: then nothing outlives a transaction."""
+        self.server_time = datetime.fromtimestamp(0, UTC)
+        """A time that the server's clock is known to have passed."""
+        self._connections: WeakKeyDictionary[Any, datetime] = WeakKeyDictionary()
+        """Those of every pool, each with `server_time` as of when it was last lent."""
         self._pool = self.create_pool(size)
 
     @classmethod
@@ -104,8 +154,9 @@ class Database:
         cls, url: str, schema: str = "followd", *, tag: str = "followd", size: int = 8
     ) -> Self:
         """Look at the server once, to learn what it is and refuse what cannot work."""
+        hosts = _Hosts(url)
         try:
-            probe = await asyncpg.connect(url, timeout=CONNECT_TIMEOUT, statement_cache_size=0)
+            probe = await hosts.connect(statement_cache_size=0)
         except _REJECTIONS as error:
             raise FollowdError(
                 f"FOLLOWD_DATABASE_URL was refused by Postgres ({describe(error)})"
@@ -118,7 +169,7 @@ class Database:
         except (*_PASSING, asyncpg.PostgresError) as error:
             raise DatabaseUnavailable(error) from None
         async with _closing(probe):
-            backend, isolation = await probe.fetchrow(  # type: ignore[misc]
+            backend, isolation = await probe.fetchrow(
                 "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')",
                 timeout=CONNECT_TIMEOUT,
             )
@@ -133,7 +184,7 @@ class Database:
                 "behind a pooler, followd's role must default to READ COMMITTED; run: "
                 "ALTER ROLE ... SET default_transaction_isolation = 'read committed'"
             )
-        database = cls(url, schema, tag, pooled=pooled, size=size)
+        database = cls(hosts, schema, tag, pooled=pooled, size=size)
         await database._pool
         return database
 
@@ -152,6 +203,9 @@ class Database:
         async def connect(*_: object, **__: object) -> Any:
             return await self._connect(connection_class)
 
+        async def note_lending(connection: Any) -> None:
+            self._connections[connection._con] = self.server_time
+
         async def keep_as_is(_: object) -> None:
             """Spare a round trip on release: `lease` returns only clean connections."""
 
@@ -163,20 +217,20 @@ class Database:
             connect=connect,
             connection_class=connection_class,
             init=init,
+            setup=note_lending,
             reset=keep_as_is,
         )
 
     async def _connect(self, connection_class: type[Any] = asyncpg.Connection) -> Any:
-        direct = {"application_name": self.tag, "default_transaction_isolation": "read committed"}
+        # A pooler refuses most settings, but passes this one on to whichever backend it lends.
+        settings = {"application_name": self.tag} | ({} if self.pooled else _UNPOOLED_SETTINGS)
         try:
-            return await asyncpg.connect(
-                self._url,
-                timeout=CONNECT_TIMEOUT,
+            return await self._hosts.connect(
                 connection_class=connection_class,
                 target_session_attrs=SessionAttribute.read_write,
                 statement_cache_size=0 if self.pooled else 200,
                 max_cached_statement_lifetime=0,
-                server_settings=None if self.pooled else direct,
+                server_settings=settings,
             )
         except asyncpg.TargetServerAttributeNotMatched:
             raise DatabaseUnavailable(OSError("the server is read-only")) from None
@@ -190,8 +244,20 @@ class Database:
             yield Queries(connection, self.schema, timeout)
 
     async def forget_connections(self) -> None:
-        """After an outage the open connections may lead to a server that is no longer primary."""
-        await self._pool.expire_connections()
+        """Break the connections of every pool, and so fail the queries that wait on them.
+
+        After an outage they may never answer, or lead to a server that is no longer primary.
+        """
+        for connection in list(self._connections):
+            # Not `terminate`: to whoever is using it, this must look like any lost connection.
+            if not connection.is_closed():
+                connection._transport.abort()
+
+    @property
+    def oldest_use(self) -> datetime:
+        """A transaction of ours that began before this has lost its connection."""
+        in_use = [since for each, since in self._connections.items() if each._proxy is not None]
+        return min(in_use, default=self.server_time)
 
     async def fetch(self, sql: str, *args: object) -> list[asyncpg.Record]:
         with outages():

@@ -1,9 +1,29 @@
+-- Ends the backends of a replica: those in a transaction that began before `_before`, and if
+-- `_idle` those in none. No timeout would end one whose client froze inside COPY.
+CREATE FUNCTION followd.end_backends(_replica text, _before timestamptz, _idle boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    backend integer;
+BEGIN
+    FOR backend IN SELECT a.pid FROM pg_stat_get_activity(NULL) a
+        WHERE a.application_name = _replica AND coalesce(a.xact_start < _before, _idle)
+          AND a.pid <> pg_backend_pid()
+    LOOP
+        BEGIN
+            PERFORM pg_terminate_backend(backend);
+        EXCEPTION WHEN insufficient_privilege THEN  -- it runs as another role
+        END;
+    END LOOP;
+END $$;
+
 -- Renews a replica, ends the dead ones, takes or gives up leases, and says what is to be done.
 CREATE FUNCTION followd.heartbeat(
     _me followd.replicas, _lease interval, _sources text[], _evict boolean,
+    _oldest_use timestamptz,  -- none of the transactions that it still knows of began earlier
     OUT leads jsonb,  -- source name -> its nudges
     OUT due integer[],  -- the handlers with work
-    OUT evicted text[]
+    OUT evicted text[],
+    OUT server_time timestamptz
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     INSERT INTO followd.replicas
@@ -11,15 +31,17 @@ BEGIN
     ON CONFLICT (id) DO UPDATE SET
         versions = excluded.versions, report = excluded.report, expires_at = excluded.expires_at;
 
+    -- A connection that broke at the replica's end alone leaves a backend that holds its locks.
+    PERFORM followd.end_backends(_me.id, _oldest_use - interval '1s', false);
+    server_time := now();
+
     evicted := ARRAY(
         SELECT r.id FROM followd.replicas r WHERE _evict AND r.id <> _me.id
           AND NOT EXISTS (SELECT FROM followd.live_replicas live WHERE live.id = r.id));
     IF evicted <> '{}' THEN
-        -- No timeout ends a backend whose client froze inside COPY.
-        PERFORM pg_terminate_backend(a.pid) FROM pg_stat_activity a
-        WHERE a.application_name = ANY (evicted) AND (
-            pg_has_role(session_user, a.usesysid, 'USAGE')
-            OR pg_has_role('pg_signal_backend', 'USAGE'));
+        -- Behind a pooler an idle backend is anybody's, whatever name it last had.
+        PERFORM followd.end_backends(id, 'infinity', NOT pooled)
+        FROM followd.replicas WHERE id = ANY (evicted);
         DELETE FROM followd.replicas WHERE id = ANY (ARRAY(
             SELECT id FROM followd.replicas WHERE id = ANY (evicted) FOR UPDATE SKIP LOCKED));
     END IF;
