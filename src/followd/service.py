@@ -10,6 +10,7 @@ from contextlib import (
     suppress,
 )
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from followd.dispatch.dispatcher import Dispatcher
@@ -85,10 +86,10 @@ class Service:
                 for name, source in self._sources.items()
             }
             replica = Replica(database, dispatcher, settings.lease, watchdog, self._outages)
-            loops = [replica.run(), *(ingester.run() for ingester in ingesters.values())]
+            loops = [replica.run, *(ingester.run for ingester in ingesters.values())]
             if settings.retention:
-                loops.append(_keep_pruning(database, settings.retention))
-            running = [tasks.create_task(loop) for loop in loops]
+                loops.append(partial(_keep_pruning, database, settings.retention))
+            running = [tasks.create_task(_vital(loop, stop)) for loop in loops]
             starting = tasks.create_task(self._start(dispatcher, replica, ingesters))
             try:
                 await stop.wait()
@@ -97,6 +98,7 @@ class Service:
                 replica.stand_for({})
                 await dispatcher.drain(settings.shutdown_timeout.total_seconds())
             finally:
+                stop.set()
                 for task in running:
                     task.cancel()
                 dispatcher.close()
@@ -150,6 +152,16 @@ class Service:
 
     async def _figures(self) -> Figures | None:
         return await read_figures(self._database) if self._database and self._is_ready() else None
+
+
+async def _vital(loop: Callable[[], Awaitable[NoReturn]], stop: asyncio.Event) -> None:
+    """A task group overlooks a task that ends by being cancelled."""
+    try:
+        await loop()
+    except asyncio.CancelledError:
+        if not stop.is_set():
+            raise RuntimeError("a background task was cancelled") from None
+        raise
 
 
 async def _unwrapped(task: asyncio.Task[None]) -> None:

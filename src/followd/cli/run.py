@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import click
 
@@ -16,6 +18,7 @@ from followd.observe import logs
 from followd.settings import Settings
 from followd.store import migrate as migrations
 
+_STOP_GRACE = 5.0
 _EXIT_GRACE = 3.0
 
 
@@ -33,11 +36,8 @@ async def run(app_path: str | None) -> None:
       followd run handlers:app
       FOLLOWD_WEBHOOK_URL=https://example.com/hook FOLLOWD_WEBHOOK_SECRET=whsec_... followd run
     """
-    main, loop = asyncio.current_task(), asyncio.get_running_loop()
-    assert main
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, main.cancel)
     settings = Settings.load()
+    _cancel_on_signals(limit=2 * settings.shutdown_timeout.total_seconds() + _STOP_GRACE)
     logs.configure(settings.log_level, settings.log_format)
     app = load_app(app_path)
     try:
@@ -46,9 +46,32 @@ async def run(app_path: str | None) -> None:
         logs.log.info("stopped")
     finally:
         # A thread that a handler left hanging would keep the interpreter from ever exiting.
-        deadline = threading.Timer(_EXIT_GRACE, os._exit, [1 if sys.exception() else 0])
-        deadline.daemon = True
-        deadline.start()
+        _after(_EXIT_GRACE, partial(os._exit, 1 if sys.exception() else 0))
+
+
+def _cancel_on_signals(limit: float) -> None:
+    """Cancel the current task, and end the process if it is still there after `limit` seconds."""
+    main, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert main
+
+    def force() -> None:
+        remedy = "look for a handler that blocks the event loop, or a lifespan that does not end"
+        logs.log.error("stop_forced", remedy=remedy)
+        os._exit(1)
+
+    def stop(*_: object) -> None:
+        _after(limit, force)
+        loop.call_soon_threadsafe(main.cancel)
+
+    # Not the loop's own signal handlers, which do not run while a handler blocks it.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+
+
+def _after(seconds: float, action: Callable[[], object]) -> None:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
 
 
 async def _serve(app: App, settings: Settings) -> None:
