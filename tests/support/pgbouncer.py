@@ -1,0 +1,60 @@
+"""A real PgBouncer in transaction mode."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from followd.testing.postgres_account import Account
+from tests.support.database import PATIENCE
+from tests.support.postgres_proxy import free_port, moved_to
+
+CONFIGURATION = """
+[databases]
+* = host={server.hostname} port={server.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {folder}/users
+pool_mode = transaction
+default_pool_size = 6
+; Consecutive transactions of a client then land on different backends.
+server_round_robin = 1
+log_connections = 0
+log_disconnections = 0
+"""
+
+
+@asynccontextmanager
+async def pgbouncer(url):
+    """Yields the URL of the same database through the pooler."""
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if not program:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("PgBouncer is not installed; run: apt-get install pgbouncer")
+    server, port = urlsplit(url), free_port()
+    with tempfile.TemporaryDirectory(prefix="followd-pgbouncer-", dir="/tmp") as name:
+        folder = Path(name)
+        users, configuration = folder / "users", folder / "pgbouncer.ini"
+        users.write_text(f'"{server.username}" "{unquote(server.password or "")}"\n')
+        configuration.write_text(CONFIGURATION.format(server=server, port=port, folder=folder))
+        account = Account.for_data(folder)
+        for path in (folder, users, configuration):
+            account.give(path)
+        process = await asyncio.create_subprocess_exec(
+            program, configuration, stderr=asyncio.subprocess.PIPE, **account.process_options()
+        )
+        try:
+            await asyncio.wait_for(process.stderr.readuntil(b"process up"), PATIENCE)
+            yield moved_to(url, f"127.0.0.1:{port}")
+        finally:
+            if process.returncode is None:
+                process.kill()
+            print((await process.communicate())[1].decode())

@@ -1,0 +1,214 @@
+"""Several replicas on one database: sharing, taking over, and deploying."""
+
+import asyncio
+import signal
+
+import aiohttp
+import pytest
+
+from followd.ingest.ingester import Ingester
+from followd.observe import health
+from followd.replica import Replica
+from followd.store.database import in_schema
+from followd.testing.pytest_plugin import fresh_database
+from tests.support.database import PATIENCE, Db, upto
+from tests.support.replicas import (
+    ENDLESS_LEASE,
+    HOLD,
+    RELEASE,
+    SHORT_LEASE,
+    authors,
+    check_takeover_from_frozen,
+    heard,
+    probes,
+    start,
+    start_leader,
+)
+
+WAITING_FOR_A_LOCK = """
+SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'
+"""
+
+
+async def test_one_ingests_and_all_dispatch(cloud, db, launch):
+    handlers = {"effects": {"concurrency": 1}}
+    leader = await start_leader(launch, handlers, NAME="leader", HOLD="await")
+    cloud.append("held", data=HOLD)
+    await leader.logs.seen("holding")
+    other = await start(launch, handlers, NAME="other")
+    cloud.append("s")
+    await db.effects(1)
+    assert await authors(db) == ["other"]
+    assert cloud.stats.by_route["notices"] == 1
+    assert other.logs.named("lease_taken") == []
+
+
+async def test_another_ingests_while_the_first_still_drains(cloud, db, launch):
+    settings = {"FOLLOWD_LEASE": ENDLESS_LEASE, "FOLLOWD_SHUTDOWN_TIMEOUT": "1h"}
+    first = await start_leader(launch, NAME="first", HOLD="await", **settings)
+    cloud.append("held", data=HOLD)
+    await first.logs.seen("holding")
+    await start(launch, NAME="second", **settings)
+    first.send(signal.SIGTERM)
+    await first.logs.seen("stopping")
+    cloud.append("s")
+    assert await db.effects(1) == {"s": [1]}
+    first.send(RELEASE)
+    assert await first.exited() == 0
+    assert await authors(db) == ["first", "second"]
+
+
+@pytest.mark.parametrize(("hold", "lease"), [("await", ENDLESS_LEASE), ("query", SHORT_LEASE)])
+async def test_another_takes_over_from_a_killed_one(cloud, db, launch, hold, lease):
+    """Only a backend that runs on, unaware that its client is dead, makes it wait for the lease."""
+    killed = await start_leader(launch, HOLD=hold, FOLLOWD_LEASE=lease)
+    cloud.append("s", data=HOLD)
+    await killed.logs.seen("holding")
+    await start(launch)
+    await killed.kill()
+    cloud.append("s")
+    assert await db.effects(2) == {"s": [1, 2]}
+
+
+@pytest.mark.parametrize("hold", ["await", "copy"])
+async def test_another_takes_over_from_a_frozen_one(cloud, db, launch, hold):
+    await check_takeover_from_frozen(cloud, db, launch, hold)
+
+
+async def test_replicas_start_together_on_an_empty_database(cloud, followd_postgres, launch):
+    cloud.append("s", "wamp.run.completed", run_id="r")
+    with fresh_database(followd_postgres) as url:
+        db = Db(url)
+        # All must have seen the database empty before any may migrate it.
+        await db.execute(in_schema("SELECT pg_advisory_lock(hashtext('followd.'), -1)", "followd"))
+        starting = asyncio.gather(
+            *(start(launch, {"listener": {}}, FOLLOWD_DATABASE_URL=url) for _ in range(3))
+        )
+        async with asyncio.timeout(PATIENCE):
+            while await db.value(WAITING_FOR_A_LOCK) < 3:
+                await asyncio.sleep(0.05)
+        db.close()
+        replicas = await starting
+        await cloud.until(lambda: cloud.stats.by_route["page"])
+        assert [await replica.stop() for replica in replicas] == [0, 0, 0]
+    assert sum(len(replica.logs.named("migrated")) for replica in replicas) == 1
+
+
+async def test_a_deploy_of_other_handlers_and_its_rollback_lose_nothing(cloud, db, launch):
+    old, new = {"effects": {}, "retired": {}}, {"effects": {}, "added": {}}
+    running = await start_leader(launch, old)
+    for step, handlers in enumerate([new, old, new]):
+        cloud.append("s")
+        await db.effects(2 * step + 1)
+        successor = await start(launch, handlers)
+        cloud.append("s")
+        for name in handlers:
+            assert await db.effects(2 * step + 2, name) == {"s": upto(2 * step + 2)}
+        assert await running.stop() == 0
+        running = successor
+
+
+async def test_a_rollback_gets_the_types_that_a_deploy_left_out(cloud, db, launch):
+    old = await start_leader(launch, {"effects": {"types": ["a", "b"]}})
+    new = await start(launch, {"effects": {"types": "a"}})
+    await old.stop()
+    await start(launch, {"unrelated": {}})
+    await new.stop()
+    cloud.append("s", "b")
+    await db.stored(1)
+    await start(launch, {"effects": {"types": ["a", "b"]}})
+    assert await db.effects(1) == {"s": [1]}
+
+
+async def test_the_higher_version_alone_runs_until_it_is_rolled_back(cloud, db, launch):
+    await start_leader(launch, {"effects": {"types": "a", "version": 1}}, NAME="old")
+    new = await start(launch, {"effects": {"types": ["a", "b"], "version": 2}}, NAME="new")
+    for count, type in enumerate("abab", 1):
+        cloud.append("s", type)
+        await db.effects(count)
+    await new.kill()
+    cloud.append("s", "a")
+    assert await db.effects(5) == {"s": upto(5)}
+    assert await authors(db) == ["new"] * 4 + ["old"]
+
+
+async def test_a_listener_hears_each_event_once_across_replicas(cloud, db, launch):
+    replicas = await asyncio.gather(*(start(launch, {"listener": {}}) for _ in range(2)))
+    for _ in range(20):
+        for log in "abcdefgh":
+            cloud.append(log)
+    await db.stored(160)
+    await db.drained()
+    for replica in replicas:
+        await replica.stop()
+    assert heard(*replicas) == {log: upto(20) for log in "abcdefgh"}
+    assert all(heard(replica) for replica in replicas)
+
+
+async def test_a_listener_cut_off_by_a_freeze_is_called_again_elsewhere(cloud, db, launch):
+    frozen = await start_leader(launch, {"listener": {}}, HOLD="await", FOLLOWD_LEASE=SHORT_LEASE)
+    cloud.append("s", data=HOLD)
+    cloud.append("s")
+    await frozen.logs.seen("holding")
+    frozen.send(signal.SIGSTOP)
+    other = await start(launch, {"listener": {}})
+    await other.logs.seen("heard", sequence=2)
+    await db.drained()
+    frozen.send(RELEASE)
+    frozen.send(signal.SIGCONT)
+    await frozen.logs.seen("database_available")
+    assert await frozen.stop() == 0
+    assert (heard(frozen), heard(other)) == ({"s": [1]}, {"s": [1, 2]})
+
+
+async def test_losing_the_lease_closes_every_stream(cloud, wardrik, db, follow, app):
+    wardrik.append("agent")
+    await follow(app)
+    async with asyncio.timeout(PATIENCE):
+        while not cloud.streamed_sessions:
+            cloud.append("busy")
+            await db.effects(cloud.head("busy"))
+        await wardrik.until(lambda: wardrik.stats.open_streams)
+        await db.execute(
+            "INSERT INTO followd.replicas VALUES ('rival', '', true, '{}', '{}', 'infinity');"
+            "UPDATE followd.sources SET leader = 'rival'"
+        )
+        await cloud.until(lambda: cloud.stats.open_streams == 0)
+        await wardrik.until(lambda: wardrik.stats.open_streams == 0)
+
+
+async def test_a_background_task_that_dies_ends_the_process(cloud, db, launch):
+    replica = await start_leader(launch)
+    await db.execute("DROP FUNCTION followd.note_heads")
+    cloud.append("s")
+    assert await replica.exited() == 70
+    assert "UndefinedFunctionError" in replica.output[-1]
+    assert await db.value("SELECT count(*) FROM followd.replicas") == 0
+
+
+async def test_a_background_task_that_is_cancelled_ends_the_service(
+    cloud, follow, app, monkeypatch
+):
+    async def await_something_cancelled(_):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(Ingester, "run", await_something_cancelled)
+    with pytest.raises(RuntimeError, match="background task"):
+        await follow(app)
+
+
+async def test_a_stalled_task_turns_healthz_to_503(cloud, follow, app, monkeypatch):
+    follower = await follow(app, FOLLOWD_LEASE=SHORT_LEASE)
+    assert await probes(follower.url) == [200, 200, 200]
+    stalled = asyncio.Event()
+
+    async def stall(*_):
+        stalled.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(health, "STALL", -3600)
+    monkeypatch.setattr(Replica, "_beat", stall)
+    await stalled.wait()
+    async with aiohttp.request("GET", f"{follower.url}/healthz") as response:
+        assert response.status == 503
+        assert "heartbeat" in await response.text()
