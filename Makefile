@@ -17,8 +17,14 @@ lint: | $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports
 
+soak: | $(UV)  ## 1,000 random faults on real processes. ARGS takes --faults, --replicas, --seed.
+	$(RUN) python -m tests.chaos $(ARGS)
+
 bench: | $(UV)  ## The workloads of docs/performance.md. ARGS picks some.
 	$(RUN) --group bench python -m benchmarks $(ARGS)
+
+check-deploy: | $(UV)  ## The image, the chart and the alerts against real servers. Linux only.
+	CI=true $(RUN) pytest tests/deploy -o python_files='test_*.py check_*.py' --timeout 1200 $(ARGS)
 
 .tools/uv/bin/uv:
 	python3 -m venv .tools/uv

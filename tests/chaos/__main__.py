@@ -1,0 +1,28 @@
+"""`make soak`: a long chaos run."""
+
+import argparse
+import asyncio
+import secrets
+import sys
+import time
+
+from tests.chaos.run import run
+
+parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+parser.add_argument("--faults", type=int, default=1000)
+parser.add_argument("--replicas", type=int, default=3)
+parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+options = parser.parse_args()
+
+print(f"{options.faults} faults on {options.replicas} replicas, --seed {options.seed}", flush=True)
+started = time.monotonic()
+report = asyncio.run(run(**vars(options)))
+for title, counts in (
+    (f"Faults: {report.faults.total():,} in {time.monotonic() - started:.0f} s", report.faults),
+    ("Warnings and errors logged", report.complaints),
+    ("Checked", report.checked),
+):
+    print(title, *(f"{count:>10,}  {name}" for name, count in counts.most_common()), sep="\n")
+if report.problems:
+    sys.exit("\n".join([f"FAILED with {len(report.problems):,} problems", *report.problems[:20]]))
+print("Nothing lost, doubled or reordered.")

@@ -1,0 +1,58 @@
+"""Short chaos runs, and proof that the harness can fail. `make soak` is the long one."""
+
+import pytest
+
+from tests.chaos.faults import MIX, kill
+from tests.chaos.run import run
+from tests.chaos.verdict import judge_calls, judge_effects
+
+KILLS = {"seed": 1, "faults": 5, "replicas": 1, "mix": {kill: 1}}
+
+
+async def test_every_kind_of_fault_on_three_replicas():
+    report = await run(seed=1, faults=20)
+    assert report.problems == []
+    assert len(report.faults) == len(MIX)
+
+
+async def test_one_process_killed_at_random_moments():
+    assert (await run(**KILLS)).problems == []
+
+
+async def test_a_cursor_written_outside_the_transaction_is_noticed():
+    report = await run(**KILLS, app="tests.chaos.broken_app:app")
+    assert any("doubled" in problem for problem in report.problems)
+
+
+async def test_a_replica_that_exits_by_itself_is_noticed():
+    async def break_followd(world, _):
+        replica = await world.fleet.take(0)
+        await world.db.execute("ALTER FUNCTION followd.heartbeat RENAME TO hidden")
+        await replica.exited()
+        await world.db.execute("ALTER FUNCTION followd.hidden RENAME TO heartbeat")
+
+    report = await run(**KILLS | {"faults": 1, "mix": {break_followd: 1}})
+    assert "a replica exited with 70" in report.problems[0]
+
+
+A, B, REPLAY = ("s", 1, "a"), ("s", 2, "b"), (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("effects", "problems"),
+    [
+        ([A, REPLAY, A, B], []),
+        ([A, A, REPLAY, A, B], ["h doubled or reordered s 1"]),
+        ([A, B, REPLAY, A], ["h lost s 2 to 2"]),
+        ([B, A], ["h lost s 1", "h doubled or reordered s 1"]),
+        ([A, ("s", 2, None)], ["h recorded the id None for s 2"]),
+    ],
+)
+def test_the_verdict_on_effects(effects, problems):
+    assert list(judge_effects("h", effects, {"s": ["a", "b"]})) == problems
+
+
+@pytest.mark.parametrize(("calls", "sound"), [([1, 2, 1, 2], True), ([2, 1], False), ([1], False)])
+def test_the_verdict_on_a_listeners_calls(calls, sound):
+    problems = list(judge_calls([("s", call) for call in calls], {"s": ["a", "b"]}))
+    assert (problems == []) is sound
