@@ -70,7 +70,7 @@ class AuditScan:
         for record in page.records:
             if record.sequence > self._position:
                 self._position = record.sequence
-                self._last_id = "" if record.marks_loss else record.id
+                self._last_id = record.id
                 whole &= not record.marks_loss
                 if agent := wire.agent_named_in(record):
                     self._on_agent(agent)

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 from urllib.parse import quote
@@ -10,49 +10,62 @@ from urllib.parse import quote
 from followd.backoff import backoff
 from followd.event import Notice
 from followd.sources.http import MAX_REPLY_BYTES, Api
-from followd.sources.source import Feed, SourceError, Unreadable
+from followd.sources.source import Feed, Refused, SourceError, Unreadable
 from followd.sources.wardrik import wire
 from followd.sources.wardrik.addresses import Conversation
+from followd.text import printable
 from followd.waking import Bell
 
 _QUERY_BYTES = 7000
 _AGENTS = 100  # Every frame repeats the position of each log that the stream covers.
 _POLL = 30.0
-_POLL_WITHOUT_STREAM = 2.0
+_POLL_WHEN_AILING = 2.0
+_NOBODY = "followd-probe"
 
 
 class Batch:
     """A stream tells of new events at once; reading the heads covers whatever it misses."""
 
     def __init__(self, api: Api, feed: Feed, on_change: Callable[[], None], *, live: bool) -> None:
+        self.heads: dict[Conversation, int] = {}
         self.error: SourceError | None = None
-        """Why the heads could not be read, the last time."""
-        self.surveyed = False
+        """Why some heads could not be read, the last time."""
         self._api = api
         self._feed = feed
         self._on_change = on_change
         self._live = live
-        self._query = ""
-        self._size = 0
-        self._heads: dict[Conversation, int] = {}
+        self._agents: list[str] = []
+        self._query_bytes = 0
+        self._surveyed = 0
+        """The heads of this many agents have been announced since the last `doubt`."""
+        self._broken: set[str] = set()
         self._doubt = True
-        self._streaming = False
+        self._streaming = self._just_opened = False
         self._poll_now = Bell()
         self._reopen = Bell()
 
+    @property
+    def surveyed(self) -> bool:
+        return self._surveyed == len(self._agents)
+
     def add(self, agent: str) -> bool:
         """Take the agent if there is room."""
-        query = f"{self._query}&agents={quote(agent, safe='')}".lstrip("&")
-        if self._size and (self._size >= _AGENTS or len(query) > _QUERY_BYTES):
+        query_bytes = self._query_bytes + len(_query([agent])) + 1
+        if self._agents and (len(self._agents) >= _AGENTS or query_bytes > _QUERY_BYTES):
             return False
-        self._query, self._size = query, self._size + 1
-        self.surveyed = False
+        self._agents.append(agent)
+        self._query_bytes = query_bytes
         self.reopen()
         return True
 
     def reopen(self) -> None:
         """A stream covers only the agents that were there, and permitted, when it opened."""
         self._reopen.ring()
+
+    def doubt(self) -> None:
+        """Have every log checked for a rewind, which its head does not always show."""
+        self._doubt, self._surveyed = True, 0
+        self._poll_now.ring()
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -66,66 +79,93 @@ class Batch:
     async def _listen(self) -> NoReturn:
         failures = 0
         while True:
+            query = _query(agent for agent in self._agents if agent not in self._broken)
             with suppress(SourceError):
-                async with self._api.stream(f"/v1/events?{self._query}", MAX_REPLY_BYTES) as stream:
-                    self._streaming = True
+                async with self._api.stream(f"/v1/events?{query}", MAX_REPLY_BYTES) as stream:
+                    self._streaming = self._just_opened = True
                     self._poll_now.ring()
                     async for messages in stream:
                         failures = 0
                         for message in messages:
-                            self._take(message.data)
+                            self._take_frame(message.data)
             if self._streaming:
-                # The server may have restarted, on a store that was wiped or restored.
-                self._doubt = True
+                self.doubt()  # The server may have restarted, on a wiped or restored store.
             self._streaming = False
             self._poll_now.ring()
             failures += 1
             await asyncio.sleep(backoff(failures, first=0.5, cap=10))
 
-    def _take(self, data: bytes | None) -> None:
+    def _take_frame(self, data: bytes | None) -> None:
         try:
-            moved = wire.frame(data) if data else None
+            if data and (moved := wire.frame(data)):
+                self._announce(*moved, live=True, doubt=False)
         except Unreadable:
             self._poll_now.ring()
-            return
-        if moved:
-            conversation, sequence = moved
-            went_back = sequence <= self._heads.get(conversation, 0)
-            self._heads[conversation] = sequence
-            self._feed.announce(Notice(conversation.address, sequence, doubt=went_back))
+
+    def _announce(self, conversation: Conversation, head: int, *, live: bool, doubt: bool) -> None:
+        # Only a log that we have seen grow is taken to be the one that is stored.
+        grew = head > self.heads.get(conversation, head)
+        self.heads[conversation] = head
+        self._feed.announce(Notice(conversation.address, head, live=live, doubt=doubt or not grew))
 
     async def _poll(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
         while True:
             healthy = self._streaming and not self.error
-            interval = (_POLL if healthy else _POLL_WITHOUT_STREAM) * random.uniform(0.8, 1)
-            routine_at = loop.time() + interval - 0.01
+            interval = (_POLL if healthy else _POLL_WHEN_AILING) * random.uniform(0.8, 1)
             await self._poll_now.wait(interval)
-            routine = healthy and loop.time() >= routine_at
-            size = self._size
             try:
-                news = await self._read_heads()
+                await self._survey()
             except SourceError as error:
                 self.error, self._doubt = error, True
-            else:
-                self.error, self.surveyed = None, size == self._size
-                self._live = self._live or self.surveyed
-                if routine and news:
-                    self.reopen()
             self._on_change()
 
-    async def _read_heads(self) -> bool:
-        """Returns whether they told of something that the stream had not."""
+    async def _survey(self) -> None:
+        agents, known = list(self._agents), dict(self.heads)
         doubt, self._doubt = self._doubt, False
-        heads = wire.heads(await self._api.request(f"/v1/events/head?{self._query}"))
-        news = False
+        stream_was_open, self._just_opened = self._streaming and not self._just_opened, False
+        broken: dict[str, Refused] = {}
+        heads = await self._read_heads(agents, broken)
         for conversation, head in heads.items():
-            known = self._heads.get(conversation, 0)
-            if doubt or head != known:
-                news = news or head > known
-                self._heads[conversation] = head
-                live = self._live and head != known
-                self._feed.announce(
-                    Notice(conversation.address, head, live=live, exact=True, doubt=doubt)
-                )
-        return news
+            # The stream may have overtaken this reply, so compare with before and after it.
+            moved = head not in (known.get(conversation), self.heads.get(conversation))
+            if moved or doubt:
+                self._announce(conversation, head, live=self._live and moved, doubt=doubt)
+            # A stream says nothing of an agent that was forbidden when it opened, nor of a
+            # rewound log until that has regrown.
+            if moved and stream_was_open:
+                self.reopen()
+        # A log that was wiped leaves the heads. So does a forbidden one: reading it tells which.
+        for conversation in known.keys() - heads.keys():
+            del self.heads[conversation]
+            self._feed.announce(Notice(conversation.address, 0, live=False, doubt=True))
+        if self._broken != broken.keys():
+            self._broken = set(broken)
+            self.reopen()
+        self.error = next(iter(broken.values()), None)
+        self._surveyed = 0 if self._doubt else len(agents)
+        self._live = self._live or self.surveyed
+
+    async def _read_heads(
+        self, agents: Sequence[str], broken: dict[str, Refused]
+    ) -> dict[Conversation, int]:
+        """One agent that the server chokes on spoils the whole reply, so close in on it."""
+        try:
+            return await self._ask_heads(agents)
+        except Refused as error:
+            if error.status != 500:
+                raise
+            await self._ask_heads([_NOBODY])  # Raises if the fault is not some agent's.
+            if len(agents) == 1:
+                message = f"the agent {printable(agents[0])!r} cannot be read ({error})"
+                broken[agents[0]] = Refused(message, error.status)
+                return {}
+        half = len(agents) // 2
+        heads = await self._read_heads(agents[:half], broken)
+        return heads | await self._read_heads(agents[half:], broken)
+
+    async def _ask_heads(self, agents: Sequence[str]) -> dict[Conversation, int]:
+        return wire.heads(await self._api.request(f"/v1/events/head?{_query(agents)}"))
+
+
+def _query(agents: Iterable[str]) -> str:
+    return "&".join(f"agents={quote(agent, safe='')}" for agent in agents)

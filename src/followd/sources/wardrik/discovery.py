@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NoReturn
 from urllib.parse import quote
 
@@ -13,6 +13,7 @@ from followd.sources.wardrik import wire
 from followd.sources.wardrik.addresses import AUDIT, Conversation
 from followd.sources.wardrik.audit import PAGE_SIZE, AuditScan
 from followd.sources.wardrik.batch import Batch
+from followd.text import printable
 
 _AUDIT_POLL = 1.0
 _AUDIT_RETRY = 60.0
@@ -36,7 +37,9 @@ class Discovery:
         self._audit_at = self._list_at = 0.0
         self._audit_error: SourceError | None = None
         self._listing_error: SourceError | None = None
+        self._shortcomings: set[str] = set()
         self._listed = self._swept = False
+        self._sweeping = True
 
     async def run(self) -> NoReturn:
         async with self._tasks:
@@ -46,6 +49,9 @@ class Discovery:
             while True:
                 await self._scan_audit()
                 await self._list_agents()
+                if self._feed.sweep_due and not self._sweeping:
+                    self._sweeping = True
+                    self._doubt_all()
                 self._report()
                 await asyncio.sleep(_AUDIT_POLL)
 
@@ -58,31 +64,29 @@ class Discovery:
         except SourceError as error:
             if _is_forbidden(error):
                 self._audit_at = now + _AUDIT_RETRY
-                if not _is_forbidden(self._audit_error):
-                    self._feed.falls_short(
-                        "the key cannot read the audit log, so there are no audit Events and an "
-                        "agent that lives under 3 s may be missed; grant it the `audit` verb"
-                    )
+                self._warn_once(
+                    "the key cannot read the audit log, so there are no audit Events and an "
+                    "agent that lives only for seconds may be missed; grant it the `audit` verb"
+                )
             self._audit_error = error
             self._list_at = min(self._list_at, now + _LISTING_WITHOUT_AUDIT)
         else:
             self._audit_error = None
             if not whole:
                 self._list_at = now
+                self._doubt_all()  # A store is restored as a whole.
+
+    def _doubt_all(self) -> None:
+        for batch in self._batches:
+            batch.doubt()
 
     async def _list_agents(self) -> None:
         if time.monotonic() < self._list_at:
             return
         try:
-            after = ""
-            while True:
-                reply = await self._api.request(f"/v1/agents?limit={PAGE_SIZE}{after}")
-                agents, cursor = wire.listing(reply)
-                for agent in agents:
-                    if agent not in self._batch_of:
-                        self._follow(agent)
-                if cursor is None or after == (after := f"&after={quote(cursor, safe='')}"):
-                    break
+            async for agent in self._listing():
+                if agent not in self._batch_of:
+                    self._follow(agent)
         except SourceError as error:
             self._listing_error = error
         else:
@@ -90,15 +94,30 @@ class Discovery:
         in_doubt = self._audit_error or self._listing_error
         self._list_at = time.monotonic() + (_LISTING_WITHOUT_AUDIT if in_doubt else _LISTING)
 
+    async def _listing(self) -> AsyncIterator[str]:
+        bookmark = None
+        while True:
+            after = "" if bookmark is None else f"&after={quote(bookmark, safe='')}"
+            reply = await self._api.request(f"/v1/agents?limit={PAGE_SIZE}{after}")
+            agents, following = wire.listing(reply)
+            for agent in agents:
+                yield agent
+            if following in (None, bookmark):
+                return
+            bookmark = following
+
     def _follow(self, agent: str) -> None:
         if batch := self._batch_of.get(agent):
             batch.reopen()
-        elif len(agent) <= _LONGEST_ID:
+        elif 0 < len(agent) <= _LONGEST_ID:
             # Its row in the store keeps it followed, even if it is forgotten while we are down.
             self._feed.announce(Notice(Conversation(agent).address, 0, live=False))
             self._watch(agent)
         else:
-            self._feed.malformed()
+            self._warn_once(
+                f"the agent {printable(agent, 60)!r} is not followed; "
+                f"give it an id of 1 to {_LONGEST_ID} characters"
+            )
 
     def _watch(self, agent: str) -> None:
         if not (self._batches and self._batches[-1].add(agent)):
@@ -115,10 +134,19 @@ class Discovery:
             self._feed.disconnected(error)
         elif self._listed:
             self._feed.connected()
-            if all(batch.surveyed for batch in self._batches):
-                self._swept = True
-                if self._feed.sweep_due:
-                    self._feed.swept()
+            if self._sweeping and all(batch.surveyed for batch in self._batches):
+                self._end_sweep()
+
+    def _end_sweep(self) -> None:
+        if self._batches and not any(batch.heads for batch in self._batches):
+            self._warn_once("no agent shows any Event; check that the key has the `events` verb")
+        self._sweeping, self._swept = False, True
+        self._feed.swept()
+
+    def _warn_once(self, shortcoming: str) -> None:
+        if shortcoming not in self._shortcomings:
+            self._shortcomings.add(shortcoming)
+            self._feed.falls_short(shortcoming)
 
 
 def _is_forbidden(error: SourceError | None) -> bool:

@@ -88,7 +88,13 @@ def _run_id(event: _CloudEvent) -> str | None:
 
 
 def events(envelopes: list[bytes], more: bool = False) -> Page:
-    return envelope.read_page(envelopes, _record, more)
+    page = envelope.read_page(envelopes, _record, more)
+    match page.records:
+        case [notice, oldest, *_] if notice.marks_loss:
+            # It is stamped as it is read. Left so, it would end the prefix that `start` passes
+            # over, and a new listener would hear all the history behind it.
+            notice.time = min(notice.time, oldest.time)
+    return page
 
 
 def page(body: bytes, limit: int, *, audit: bool) -> Page:
