@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from followd.backoff import backoff
+from followd.event import Record
 from followd.ingest.continuity import Trouble
 from followd.ingest.tracked import TrackedLog
 from followd.observe.logs import log as logger
-from followd.sources.source import Source
+from followd.sources.source import Page, Source, Unreadable
 from followd.store.logs import Logs
 
 _TRIES = 5
@@ -45,22 +46,33 @@ class Troubles:
         return 0
 
     async def _begin_anew(self, log: TrackedLog) -> None:
-        """Find by bisection the last Event that survived, so that none is handled twice."""
-        shared, shared_id, highest = 0, None, log.stored
-        while shared < highest:
-            middle = (shared + highest + 1) // 2
-            self._pay()
-            page = await self._source.page(log.address, middle - 1, 2)
-            probe = next((record for record in page.records if not record.marks_loss), None)
-            if (
-                probe
-                and middle <= probe.sequence <= highest
-                and await self._logs.has_stored(log.address, probe)
-            ):
-                shared, shared_id = probe.sequence, probe.id
-            else:
-                highest = middle - 1
+        survivor = await self._last_survivor(log)
+        shared, shared_id = (survivor.sequence, survivor.id) if survivor else (0, None)
         if shared == log.stored >= log.head:
             await self._logs.confirm(log.key)  # A false alarm: nothing is missing after all.
         elif new_id := await self._logs.restart(log.key, log.stored, shared, shared_id):
             logger.warning("log_rewound", log_id=log.address, shared=shared, goes_on_as=new_id)
+
+    async def _last_survivor(self, log: TrackedLog) -> Record | None:
+        """The source's last Event that has been stored before, and must not be handled twice.
+
+        It lies past `log.stored` if a backup has brought back what an earlier rewind took.
+        No bisection finds it: a backup may also hold older Events that were never stored.
+        """
+        upto, size = await self._logs.furthest(log.address), self._source.page_size
+        while upto:
+            size = min(size, upto)
+            self._pay()
+            try:
+                page = await self._source.page(log.address, upto - size, size)
+            except Unreadable as error:
+                page = Page([], flaw=str(error))
+            if page.flaw and size > 1:
+                size //= 2  # The Events behind a broken one are not on the page.
+            elif survivor := await self._logs.last_held(log.address, page.records):
+                return survivor
+            elif page.records and page.records[0].marks_loss:
+                break
+            else:
+                upto, size = upto - size, min(2 * size, self._source.page_size)
+        return None

@@ -314,25 +314,6 @@ class Logs:
                 return record
         return None
 
-    async def has_stored(self, address: str, record: Record) -> bool:
-        """Whether a log at this address, rewound or not, has had this very Event."""
-        rows = await self._db.fetch(
-            """
-            SELECT (SELECT body FROM followd.pages p
-                    WHERE p.log = l.key AND p.upto >= $2 ORDER BY p.upto LIMIT 1),
-                   -- Of pruned Events only the time is left to tell by.
-                   (SELECT upto >= $2 AND newest >= $3 FROM followd.pruned WHERE log = l.key)
-            FROM followd.logs_at($1) l
-            """,
-            address,
-            record.sequence,
-            record.time,
-        )
-        return any(
-            pruned or (body and any(event.id == record.id for event in unpack("", address, body)))
-            for body, pruned in rows
-        )
-
 
 def _stored_logs(rows: list[asyncpg.Record]) -> list[StoredLog]:
     return [StoredLog(*row) for row in rows]
