@@ -1,13 +1,9 @@
 """`followd.sqlalchemy.session`, through the real service."""
 
 import asyncio
-import os
-import shutil
-import socket
 import subprocess
 import sys
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 import pytest
 from sqlalchemy import ARRAY, JSON, BigInteger, cast, func, literal, select, text
@@ -19,6 +15,7 @@ from followd import App
 from followd.sqlalchemy import session
 from followd.testing import deliver, make_event
 from tests.support.database import record, upto
+from tests.support.pgbouncer import pgbouncer
 
 
 class Base(DeclarativeBase):
@@ -191,26 +188,9 @@ async def test_a_session_is_unusable_after_its_block(dsn):
 
 
 @pytest.fixture
-async def pooled_dsn(dsn, tmp_path):
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-    if not program:
-        pytest.skip("PgBouncer is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = urlsplit(dsn)
-    (config := tmp_path / "pgbouncer.ini").write_text(
-        f"[databases]\n* = host={url.hostname} port={url.port} user={url.username}"
-        f" password={url.password}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
-        "unix_socket_dir =\nauth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
-    )
-    account = ["--user", "nobody"] if os.geteuid() == 0 else []
-    pooler = await asyncio.create_subprocess_exec(program, *account, config, stderr=subprocess.PIPE)
-    async for line in pooler.stderr:
-        if b"process up" in line:
-            break
-    yield f"postgresql://{url.username}@127.0.0.1:{port}{url.path}"
-    pooler.kill()
-    await pooler.communicate()
+async def pooled_dsn(dsn):
+    async with pgbouncer(dsn) as url:
+        yield url
 
 
 async def test_it_works_behind_pgbouncer(cloud, db, follow, logs, pooled_dsn):
