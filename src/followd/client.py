@@ -8,13 +8,12 @@ from typing import Self
 
 from followd.errors import FollowdError
 from followd.event import Event
-from followd.handler import RUNS_HANDLER
 from followd.settings import postgres_url, schema_name, variable
 from followd.store import directory, handlers, interactions, reading
-from followd.store.database import Database, DatabaseUnavailable
+from followd.store.database import Database
 from followd.store.interactions import Interaction
 from followd.store.migrate import require_current
-from followd.store.news import News
+from followd.store.news import Closed, News
 from followd.store.reading import Question
 from followd.text import printable
 
@@ -24,7 +23,7 @@ _CONNECTIONS = 3
 class Client:
     """Connects on first use. Keep one for the life of your program, and `close` it at the end.
 
-    All its waiters share a few connections, and wait on through an outage of Postgres.
+    All its waiters share a few connections. Once it has connected, they wait through an outage.
     `schema` defaults to `FOLLOWD_SCHEMA` in the environment, else `followd`.
     """
 
@@ -37,7 +36,6 @@ class Client:
         self._opened: tuple[Database, News] | None = None
         self._opening = asyncio.Lock()
         self._closed = False
-        self._known_handlers: set[str] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -46,10 +44,13 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        opened, self._opened, self._closed = self._opened, None, True
-        if opened:
-            await opened[1].close()
-            await opened[0].close()
+        """Whoever still waits gets a `FollowdError`."""
+        self._closed = True
+        async with self._opening:
+            if self._opened:
+                (database, news), self._opened = self._opened, None
+                await news.close()
+                await database.close()
 
     async def wait_for_run(
         self, log_id: str, run_id: str, *, after: str | None = None, timeout: float | None = None
@@ -59,23 +60,26 @@ class Client:
         With `after`, return only once that handler has committed the Event, so that you can read
         what it wrote. Raises TimeoutError after `timeout` seconds.
         """
-        question = Question(_text("log_id", log_id), _text("run_id", run_id), after)
+        handler = None if after is None else _text("after", after)
+        question = Question(_text("log_id", log_id), _text("run_id", run_id), handler)
         async with asyncio.timeout(timeout):
-            database, news = await self._open()
-            if after is not None and _text("after", after) not in self._known_handlers:
-                await handlers.find_undropped(database, after)
-                self._known_handlers.add(after)
+            _, news = await self._open()
             ended_at = None
             with news.subscribed("runs", log_id) as bell:
                 while True:
-                    await self._open()
-                    state, _, ending, owed_after = await news.ask(question)
-                    if state == "erased":
+                    answer = await news.ask(question)
+                    if handler and not answer.handler_exists:
+                        await news.patiently(handlers.find_undropped, handler)  # Says why.
+                    elif answer.ending and answer.handled:
+                        return answer.ending
+                    elif answer.ending:
+                        # A handler's commit is not announced: that would slow every one.
+                        ended_at = ended_at or time.monotonic()
+                        await bell.wait(_look_again_in(ended_at))
+                    elif answer.erased:
                         raise FollowdError(f"the log {printable(log_id)!r} was erased")
-                    if ending and (owed_after is None or owed_after >= ending.sequence):
-                        return ending
-                    ended_at = ended_at or (ending and time.monotonic())
-                    await bell.wait(_look_again_in(ended_at) if ended_at else None)
+                    else:
+                        await bell.wait()
 
     async def events(self, log_id: str, *, after: int | None = None) -> AsyncGenerator[Event, None]:
         """The log's Events after that sequence: those that are stored, then each new one.
@@ -83,47 +87,40 @@ class Client:
         Without `after` it starts at the oldest that is kept. It raises rather than pass over
         Events that were pruned, and ends only if the log is erased or rewound.
         """
-        database, news = await self._open()
-        position = after or 0
-        with news.subscribed("logs", _text("log_id", log_id)) as bell:
+        if after is not None and not (type(after) is int and 0 <= after < 2**63):
+            raise FollowdError(f"`after` must be a sequence, not {printable(repr(after), 80)}")
+        question = Question(_text("log_id", log_id))
+        _, news = await self._open()
+        with news.subscribed("logs", log_id) as bell:
             while True:
-                await self._open()
-                state, stored, _, _ = await news.ask(Question(log_id))
-                if stored <= position:
-                    if state not in (None, "open"):
-                        return
+                answer = await news.ask(question)
+                if answer.stored > (after or 0):
+                    stretch = await news.patiently(reading.read, log_id, after or 0)
+                    if after is not None and stretch.pruned > after:
+                        raise FollowdError(
+                            f"the Events up to {stretch.pruned} have been pruned; "
+                            f"pass after={stretch.pruned} or later, or leave `after` out"
+                        )
+                    after = stretch.upto
+                    for event in stretch.events:
+                        yield event
+                elif answer.state in (None, "open"):
                     await bell.wait()
-                    continue
-                try:
-                    events, upto, pruned = await reading.read(database, log_id, position)
-                except DatabaseUnavailable:
-                    await bell.wait()
-                    continue
-                if after is not None and pruned > position:
-                    raise FollowdError(
-                        f"the Events up to {pruned} have been pruned; "
-                        f"pass after={pruned} or later, or leave `after` out"
-                    )
-                after = position = upto
-                for event in events:
-                    yield event
+                else:
+                    return
 
     async def open_interactions(
         self, log_id: str, *, timeout: float | None = None
     ) -> list[Interaction]:
         """What the log is asking a person now. Waits for the service to ask the source afresh."""
+        _text("log_id", log_id)
         async with asyncio.timeout(timeout):
-            database, news = await self._open()
-            asked_at = time.monotonic()
-            since = await database.value("SELECT now()")
-            while not await interactions.request_check(database, _text("log_id", log_id), since):
-                await asyncio.sleep(_look_again_in(asked_at))
-            question = Question(log_id, handler=RUNS_HANDLER)
-            stored = (answer := await news.ask(question)).stored
-            while answer.owed_after is not None and answer.owed_after < stored:
-                await asyncio.sleep(_look_again_in(asked_at))
-                answer = await news.ask(question)
-            return await interactions.list_open(database, log_id)
+            _, news = await self._open()
+            for is_done in (interactions.request_check, interactions.is_derived):
+                began, now = time.monotonic(), await news.patiently(Database.value, "SELECT now()")
+                while not await news.patiently(is_done, log_id, now):
+                    await asyncio.sleep(_look_again_in(began))
+            return await news.patiently(interactions.list_open, log_id)
 
     async def is_open(
         self, log_id: str, interaction_id: str, *, timeout: float | None = None
@@ -144,7 +141,7 @@ class Client:
             return self._opened
         async with self._opening:
             if self._closed:
-                raise FollowdError("this Client is closed")
+                raise Closed
             if not self._opened:
                 database = await Database.open(
                     self._url, self._schema, tag="followd-client", size=_CONNECTIONS

@@ -21,14 +21,17 @@ ON CONFLICT (log_id, run_id) DO UPDATE SET
     ended_at = coalesce(run.ended_at, excluded.ended_at),
     ending = coalesce(run.ending, excluded.ending)
 """
-# Each step of a Run closes its interrupts, or one of them; an interruption lists them all anew.
+# Closes the Run's interrupts that contain $5, also from before a rewind, and opens those in $6.
 _SAVE_INTERRUPTS = """
 WITH closed AS (
     DELETE FROM followd.open_interactions
-    WHERE log_id = $1 AND run_id = $2 AND id = coalesce($4, id))
-INSERT INTO followd.open_interactions (log_id, run_id, source, id, data)
-SELECT $1, $2, $3, item ->> 'id', item FROM jsonb_array_elements($5) item WHERE item ->> 'id' <> ''
+    WHERE log_id = ANY (ARRAY(SELECT log_id FROM followd.lineage($1)))
+      AND run_id = $2 AND data @> $5)
+INSERT INTO followd.open_interactions (log_id, run_id, source, sequence, id, data)
+SELECT $1, $2, $3, $4, item ->> 'id', item FROM jsonb_array_elements($6) item
+WHERE item ->> 'id' <> ''
 """
+_ANNOUNCE = "SELECT pg_notify('followd.runs', token) FROM unnest($1::text[]) token"
 
 
 def runs_handler(schema: str) -> Handler:
@@ -39,8 +42,7 @@ def runs_handler(schema: str) -> Handler:
         if interrupts := [row for event in events if (row := _interrupts_row(event))]:
             await tx.executemany(in_schema(_SAVE_INTERRUPTS, schema), interrupts)
         if ended := {news_token(event.log_id) for event in events if event.outcome}:
-            notify = in_schema("SELECT pg_notify('followd.runs', $1)", schema)
-            await tx.execute(notify, " ".join(ended))
+            await tx.execute(in_schema(_ANNOUNCE, schema), list(ended))
 
     return Handler(RUNS_HANDLER, "batch_handler", keep_runs, types=_TYPES, concurrency=2)
 
@@ -59,14 +61,16 @@ def _run_row(event: Event) -> tuple[object, ...] | None:
 
 
 def _interrupts_row(event: Event) -> tuple[object, ...] | None:
-    run = (event.log_id, event.run_id, event.source)
+    if event.source != "wardrik":
+        return None  # The Cloud has a list of what is open, which ingest reads.
+    place = (event.log_id, event.run_id, event.source, event.sequence)
     if event.outcome:
-        return (*run, None, [])
-    if _step(event) not in ("interrupted", "resolved"):
-        return None
-    match event.data:
-        case {"interrupts": list(interrupts)}:
-            return (*run, None, interrupts)
-        case {"interrupt": {"id": resolved}}:
-            return (*run, str(resolved), [])
+        return (*place, {}, [])
+    match _step(event), event.data:
+        case "interrupted", {"interrupts": list(pending)}:
+            return (*place, {}, pending)
+        case "resolved", {"interrupt": {"id": resolved}}:
+            return (*place, {"id": resolved}, [])
+        case "resumed", _:
+            return (*place, {"reason": "authorization"}, [])  # No Event resolves a sign-in.
     return None

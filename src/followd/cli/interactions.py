@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import click
+import msgspec
 
 from followd.cli.common import app_for_token, connected, sources_of, synchronous
 from followd.errors import FollowdError
@@ -55,11 +56,13 @@ async def decide(log_id: str, interaction_id: str, body: str, app_path: str | No
       followd decide agents/triage call_1 --json '{"decision": "approve"}'
     """
     try:
-        json.loads(body)
-    except ValueError as error:
+        msgspec.json.decode(body)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FollowdError(f"--json is not JSON ({error}); quote it for your shell") from None
     async with connected() as (settings, database), sources_of(settings, app_path) as sources:
         log = await directory.find_log(database, log_id)
+        if log["state"] == "erased":
+            raise FollowdError("that log has been erased")
         if log["source"] not in sources:
             raise FollowdError(f"that log is {log['source']}'s; set {log['source'].upper()}_API")
         try:

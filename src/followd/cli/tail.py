@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import sys
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
 import click
@@ -18,6 +20,7 @@ from followd.store.database import Database
 from followd.text import printable
 
 _FIRST_LOOK, _SLOWEST_LOOK = 0.3, 5.0
+_BROKEN_PIPE = 141  # As a shell reports death by SIGPIPE.
 
 
 @click.command()
@@ -46,47 +49,66 @@ async def tail(
         connected() as (settings, database),
         Client(settings.required_database_url, schema=settings.database_schema) as client,
     ):
-        if not await directory.look_up(database, log_id):
+        log = await directory.look_up(database, log_id)
+        if not log:
             _note(f"That log has no Events yet; waiting{await directory.suggest(database, log_id)}")
-        tailing = _Tail(client, database, log_id, run_id, as_json)
-        queued = asyncio.create_task(tailing.show_queued_run(settings, app_path))
+        tailing = _Tail(client, database, as_json)
+        if run_id is None:
+            async with aclosing(tailing.events(log_id, after)) as events:
+                async for event in events:
+                    tailing.show(event)
+            return
+        # A Run can span a rewind, so begin with the first log at its address.
+        address, source = (log["address"], log["source"]) if log else (log_id, None)
+        queued = asyncio.create_task(_show_queued_run(settings, app_path, source, address, run_id))
         try:
-            outcome = await tailing.until_outcome(after)
+            outcome = await tailing.show_run(address, run_id, after or 0, on_event=queued.cancel)
         finally:
             queued.cancel()
             await asyncio.wait([queued])
-    if run_id:
-        _note(f"The Run's outcome: {outcome}")
-        sys.exit(0 if outcome == "completed" else 1)
+    _note(f"The Run's outcome: {outcome}")
+    sys.exit(0 if outcome == "completed" else 1)
 
 
 class _Tail:
-    def __init__(
-        self, client: Client, database: Database, log_id: str, run_id: str | None, as_json: bool
-    ) -> None:
+    def __init__(self, client: Client, database: Database, as_json: bool) -> None:
         self._client = client
         self._database = database
-        self._log_id = log_id
-        self._run_id = run_id
         self._as_json = as_json
-        self._has_events = False
 
-    async def until_outcome(self, after: int | None) -> str | None:
-        question = reading.Question(self._log_id, self._run_id)
-        ending = (await reading.answer(self._database, [question]))[0].ending
-        if ending:
-            pruned = (await reading.read(self._database, ending.log_id, ending.sequence)).pruned
-            if max(pruned, after or 0) >= ending.sequence:
-                self._show(ending)
-                return ending.outcome
-        log_id = self._log_id
+    async def show_run(
+        self, log_id: str, run_id: str, after: int, on_event: Callable[[], object]
+    ) -> str | None:
+        """Returns the outcome. Its Event is shown even if it is pruned, or not past `after`."""
+        ending = await self._pruned_ending(log_id, run_id)
+        if ending is None:
+            async with aclosing(self.events(log_id, None)) as events:
+                async for event in events:
+                    if event.run_id == run_id:
+                        on_event()
+                        if event.outcome:
+                            ending = event
+                            break
+                        if event.sequence > after:
+                            self.show(event)
+        assert ending
+        self.show(ending)
+        return ending.outcome
+
+    async def _pruned_ending(self, log_id: str, run_id: str) -> Event | None:
+        (answer,) = await reading.answer(self._database, [reading.Question(log_id, run_id)])
+        if ending := answer.ending:
+            stretch = await reading.read(self._database, ending.log_id, ending.sequence)
+            if stretch.pruned >= ending.sequence:
+                return ending
+        return None
+
+    async def events(self, log_id: str, after: int | None) -> AsyncGenerator[Event, None]:
+        """The log's Events, and after a rewind its successor's. It ends only by raising."""
         while True:
             async with aclosing(self._client.events(log_id, after=after)) as events:
                 async for event in events:
-                    if self._run_id in (None, event.run_id):
-                        self._show(event)
-                        if self._run_id and event.outcome:
-                            return event.outcome
+                    yield event
             log_id, after = await self._successor(log_id), None
 
     async def _successor(self, log_id: str) -> str:
@@ -95,30 +117,43 @@ class _Tail:
         _note(f"The source was rewound; going on with `{command_line('tail', successor)}`")
         return successor
 
-    def _show(self, event: Event) -> None:
-        self._has_events = True
-        if self._as_json:
-            click.echo(json.dumps(event.raw, separators=(",", ":")))
-            return
-        data = printable(json.dumps(event.data, ensure_ascii=False), 200)
-        kind = click.style(printable(event.type), bold=bool(event.outcome))
-        click.echo(f"{event.sequence:>6}  {event.time.astimezone():%H:%M:%S}  {kind}  {data}")
+    def show(self, event: Event) -> None:
+        try:
+            click.echo(_json_line(event) if self._as_json else _text_line(event))
+        except BrokenPipeError:
+            # Python flushes once more as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise click.exceptions.Exit(_BROKEN_PIPE) from None
 
-    async def show_queued_run(self, settings: Settings, app_path: str | None) -> None:
-        if not self._run_id:
-            return
-        await asyncio.sleep(_FIRST_LOOK)
-        log = await directory.look_up(self._database, self._log_id)
-        with suppress(FollowdError):  # With no credential there is only the log to show.
-            async with sources_of(settings, app_path) as sources:
-                shown, pause = None, _FIRST_LOOK
-                while not self._has_events:
-                    for name, source in sources.items():
-                        if log is None or log["source"] == name:
-                            line = await _run_line(source, self._log_id, self._run_id)
-                            if line and line != shown and not self._has_events:
-                                _note(shown := line)
-                    await asyncio.sleep(pause := min(2 * pause, _SLOWEST_LOOK))
+
+def _json_line(event: Event) -> str:
+    return json.dumps(event.raw, separators=(",", ":"))
+
+
+def _text_line(event: Event) -> str:
+    time = event.time
+    with suppress(OverflowError, ValueError):  # The years 1 and 9999 have no local time.
+        time = time.astimezone()
+    kind = click.style(printable(event.type), bold=bool(event.outcome))
+    data = printable(json.dumps(event.data, ensure_ascii=False), 200)
+    return f"{event.sequence:>6}  {time:%H:%M:%S}  {kind}  {data}"
+
+
+async def _show_queued_run(
+    settings: Settings, app_path: str | None, source_name: str | None, address: str, run_id: str
+) -> None:
+    """Print the source's record of the Run whenever it changes, until cancelled."""
+    await asyncio.sleep(pause := _FIRST_LOOK)
+    shown = None
+    with suppress(FollowdError):  # With no credential there is only the log to show.
+        async with sources_of(settings, app_path) as sources:
+            while True:
+                for source in sources.values():
+                    if source_name in (None, source.name):
+                        line = await _run_line(source, address, run_id)
+                        if line and line != shown:
+                            _note(shown := line)
+                await asyncio.sleep(pause := min(2 * pause, _SLOWEST_LOOK))
 
 
 async def _run_line(source: Source, log_id: str, run_id: str) -> str | None:

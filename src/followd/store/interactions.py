@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from followd.handler import RUNS_HANDLER
 from followd.store.database import Database
 from followd.store.replicas import nudge
 
@@ -57,29 +58,48 @@ async def save_check(
 
 
 async def request_check(database: Database, log_id: str, since: datetime) -> bool:
-    """Whether the log has been checked since then. If not, the leader is asked to."""
+    """Whether the log, or what a rewind made of it, has been checked since then.
+
+    If not, the leader is asked to.
+    """
     rows = await database.fetch(
         """
-        WITH asked AS (
+        WITH unchecked AS (
+            SELECT key, source FROM followd.lineage($1)
+            WHERE state = 'open' AND coalesce(checked_at < $2, true)),
+        asked AS (
             UPDATE followd.logs SET check_due = true, live = true
-            WHERE log_id = $1 AND state = 'open' AND NOT (check_due AND live)
-              AND coalesce(checked_at < $2, true)
-            RETURNING key)
-        SELECT source, state <> 'open' OR checked_at >= $2, EXISTS (SELECT FROM asked)
-        FROM followd.logs WHERE log_id = $1
+            WHERE key = (SELECT key FROM unchecked) AND NOT (check_due AND live) RETURNING key)
+        SELECT source, EXISTS (SELECT FROM asked) FROM unchecked
         """,
         log_id,
         since,
     )
-    for source, checked, asked in rows:
+    for source, asked in rows:
         if asked:
             await nudge(database, source)
-        return bool(checked)
-    return True
+    return not rows
+
+
+async def is_derived(database: Database, log_id: str, stored_by: datetime) -> bool:
+    """Whether each Event stored by then has opened or closed the Interactions that it tells of."""
+    return not await database.value(
+        """
+        SELECT true FROM followd.lineage($1) l
+        JOIN followd.work w ON w.log = l.key
+        WHERE w.handler = (SELECT key FROM followd.handlers WHERE name = $2) AND w.since <= $3
+        LIMIT 1
+        """,
+        log_id,
+        RUNS_HANDLER,
+        stored_by,
+    )
 
 
 async def list_open(database: Database, log_id: str | None = None) -> list[Interaction]:
-    where, args = ("", ()) if log_id is None else ("WHERE log_id = $1", (log_id,))
+    """Those of every log, or of one together with those that rewinds made of it."""
+    of_one = "WHERE log_id = ANY (ARRAY(SELECT log_id FROM followd.lineage($1)))"
+    where, args = ("", ()) if log_id is None else (of_one, (log_id,))
     rows = await database.fetch(
         f"SELECT * FROM followd.interactions {where} ORDER BY checked_at, log_id, id", *args
     )

@@ -1,41 +1,53 @@
 """Waiting on the store: many waiters, one listening connection, and one query at a time."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal, NoReturn
+from typing import Literal, NoReturn, TypeVar
 
+from followd.errors import FollowdError
 from followd.store.database import CONNECT_TIMEOUT, Database, DatabaseUnavailable
 from followd.store.logs import news_token
 from followd.store.reading import Answer, Question, answer
 from followd.waking import Bell
 
+T = TypeVar("T")
 Channel = Literal["logs", "runs"]
 
 _POLL = 2.0
 _POLL_WITHOUT_LISTEN = 0.1
+_RETRY = 0.5
+
+
+class Closed(FollowdError):
+    def __init__(self) -> None:
+        super().__init__("this Client is closed")
 
 
 class News:
+    """Once it is closed, whoever waits on it or comes to it gets `Closed`."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._bells: dict[tuple[str, str], set[Bell]] = {}
         self._asked: list[tuple[Question, asyncio.Future[Answer]]] = []
         self._listening: asyncio.Task[NoReturn] | None = None
         self._answering: asyncio.Task[None] | None = None
+        self._closed = False
 
     async def close(self) -> None:
+        self._closed = True
         if tasks := [task for task in (self._listening, self._answering) if task]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        for _, reply in self._asked:
-            reply.cancel()
+        _fail(self._asked, Closed())
         self._ring_all()
 
     @contextmanager
     def subscribed(self, channel: Channel, log_id: str) -> Iterator[Bell]:
         """A bell that rings when the log may have news, and now and then besides."""
+        self._require_open()
         self._listening = self._listening or asyncio.create_task(self._listen())
         key, bell = (self._database.channel(channel), news_token(log_id)), Bell()
         self._bells.setdefault(key, set()).add(bell)
@@ -48,6 +60,7 @@ class News:
 
     async def ask(self, question: Question) -> Answer:
         """Waits through an outage."""
+        self._require_open()
         reply = asyncio.get_running_loop().create_future()
         self._asked.append((question, reply))
         if self._answering is None or self._answering.done():
@@ -55,22 +68,31 @@ class News:
         result: Answer = await reply
         return result
 
+    async def patiently(self, query: Callable[..., Awaitable[T]], *args: object) -> T:
+        """The result of `query(database, *args)`, tried again through an outage."""
+        while True:
+            self._require_open()
+            with suppress(DatabaseUnavailable):
+                return await query(self._database, *args)
+            await asyncio.sleep(_RETRY)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed
+
     async def _answer_all(self) -> None:
-        while asked := [each for each in self._asked if not each[1].done()]:
+        while asked := [(question, reply) for question, reply in self._asked if not reply.done()]:
             self._asked = list(asked)
             try:
                 answers = await answer(self._database, [question for question, _ in asked])
             except DatabaseUnavailable:
-                await asyncio.sleep(0.5)
-                continue
+                await asyncio.sleep(_RETRY)
             except Exception as error:
-                for _, reply in asked:
+                _fail(asked, error)
+            else:
+                for (_, reply), result in zip(asked, answers, strict=True):
                     if not reply.done():
-                        reply.set_exception(error)
-                continue
-            for (_, reply), result in zip(asked, answers, strict=True):
-                if not reply.done():
-                    reply.set_result(result)
+                        reply.set_result(result)
         self._asked = []
 
     async def _listen(self) -> NoReturn:
@@ -88,7 +110,7 @@ class News:
                         self._ring_all()
                         await asyncio.sleep(_POLL)
                         await queries.script("SELECT")  # Or a dead socket would go unnoticed.
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(_RETRY)
             self._ring_all()
 
     def _on_notify(self, _: object, __: int, channel: str, payload: str) -> None:
@@ -100,3 +122,9 @@ class News:
         for bells in self._bells.values():
             for bell in bells:
                 bell.ring()
+
+
+def _fail(asked: list[tuple[Question, asyncio.Future[Answer]]], error: Exception) -> None:
+    for _, reply in asked:
+        if not reply.done():
+            reply.set_exception(error)

@@ -19,36 +19,44 @@ class Answer(NamedTuple):
     state: str | None
     """None while the log is unknown."""
     stored: int
+    erased: bool
+    """Nothing more will come, in this log or in one that a rewind made of it."""
     ending: Event | None
-    """The Run's terminal Event, which may be in a log that a rewind made of the one asked for."""
-    owed_after: int | None
-    """The handler has passed the Run's log up to here; None if it has passed all that is stored."""
+    """The Run's first terminal Event, which may be on the other side of a rewind."""
+    handler_exists: bool
+    handled: bool
+    """The handler has passed `ending`."""
 
 
 async def answer(database: Database, questions: Sequence[Question]) -> list[Answer]:
     """One query for any number of waiters."""
     rows = await database.fetch(
         """
-        SELECT l.state, coalesce(l.stored, 0), run.source, run.log_id, run.ending,
-               CASE WHEN q.handler IS NOT NULL THEN followd.passed(
-                   (SELECT key FROM followd.handlers WHERE name = q.handler),
-                   coalesce(run.key, l.key)) END
+        SELECT l.state, coalesce(l.stored, 0),
+               l.state <> 'open' AND (
+                   SELECT bool_or(state = 'erased') FROM followd.logs_at(l.address)),
+               run.source, run.log_id, run.ending, h.key,
+               CASE WHEN h.key IS NOT NULL AND run.key IS NOT NULL
+                    THEN followd.passed(h.key, run.key) END
         FROM unnest($1::text[], $2::text[], $3::text[])
             WITH ORDINALITY q (log_id, run_id, handler, n)
+        LEFT JOIN followd.handlers h ON h.name = q.handler AND h.state <> 'dropped'
         LEFT JOIN LATERAL (SELECT * FROM followd.logs WHERE log_id = q.log_id LIMIT 1) l ON true
         LEFT JOIN LATERAL (
-            SELECT sibling.key, r.* FROM followd.logs_at(l.address) sibling, LATERAL (
+            SELECT kin.key, r.* FROM followd.logs_at(l.address) kin, LATERAL (
                 SELECT * FROM followd.run_states
-                WHERE log_id = sibling.log_id AND run_id = q.run_id LIMIT 1) r
-            WHERE r.ending IS NOT NULL LIMIT 1) run ON true
+                WHERE log_id = kin.log_id AND run_id = q.run_id LIMIT 1) r
+            WHERE r.ending IS NOT NULL ORDER BY kin.key LIMIT 1) run ON true
         ORDER BY q.n
         """,
         *zip(*questions, strict=True),
     )
-    return [
-        Answer(state, stored, unpack(source, log_id, ending)[0] if ending else None, owed_after)
-        for state, stored, source, log_id, ending, owed_after in rows
-    ]
+    answers = []
+    for state, stored, erased, source, log_id, page, handler, passed in rows:
+        ending = unpack(source, log_id, page)[0] if page else None
+        handled = ending is not None and (passed is None or passed >= ending.sequence)
+        answers.append(Answer(state, stored, bool(erased), ending, handler is not None, handled))
+    return answers
 
 
 class Stretch(NamedTuple):

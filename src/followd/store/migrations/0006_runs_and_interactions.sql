@@ -13,19 +13,32 @@ CREATE TABLE followd.run_states (
 
 CREATE VIEW followd.runs AS
 SELECT source, log_id, run_id, status, started_at, ended_at,
-       (convert_from(ending, 'UTF8')::json #> '{0,e,data}')::jsonb AS data
+       CASE WHEN ending IS NOT NULL THEN
+           coalesce((convert_from(ending, 'UTF8')::json #> '{0,e,data}')::jsonb, '{}')
+       END AS data
 FROM followd.run_states;
 
 CREATE TABLE followd.open_interactions (
     log_id text NOT NULL,
     id text NOT NULL,
     source text NOT NULL,
-    run_id text,
+    run_id text,  -- with `sequence`: set if an Event opened it, and no list
+    sequence bigint,
     data jsonb NOT NULL,
     checked_at timestamptz NOT NULL DEFAULT now()
 );
 
 CREATE INDEX open_interactions_log ON followd.open_interactions (log_id);
 
+-- The logs that have shared an address with this one, itself included.
+CREATE FUNCTION followd.lineage(_log_id text) RETURNS SETOF followd.logs LANGUAGE sql STABLE AS $$
+    SELECT kin.* FROM followd.logs l, followd.logs_at(l.address) kin WHERE l.log_id = _log_id
+$$;
+
+-- A rewind takes back what was asked after the point to which it went.
 CREATE VIEW followd.interactions AS
-SELECT source, log_id, id, data, checked_at FROM followd.open_interactions;
+SELECT source, log_id, id, data, checked_at FROM followd.open_interactions i
+WHERE NOT EXISTS (
+    SELECT FROM followd.logs l, followd.logs_at(l.address) later
+    WHERE l.log_id = i.log_id AND l.state = 'rewound' AND later.key > l.key
+      AND later.base < coalesce(i.sequence, l.stored + 1));
