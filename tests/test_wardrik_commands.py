@@ -1,0 +1,93 @@
+"""`status`, `doctor`, `verify` and `erase` on a Wardrik deployment."""
+
+import asyncio
+
+import pytest
+
+from tests.test_wardrik_rewinds import brisk, handled_once  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("brisk")
+
+
+async def test_status_shows_the_source_and_a_rewind(wardrik, db, follow, app, cli):
+    wardrik.append("a")
+    await follow(app)
+    await handled_once(wardrik, db)
+    wardrik.rewind("a", to=1)
+    wardrik.append("a")
+    wardrik.append("a")
+    await handled_once(wardrik, db)
+    shown = (await cli("status")).out
+    assert "wardrik  ingested by" in shown
+    assert (
+        "rewound: Event 2 of agents/a (the source was rewound; it goes on as agents/a#2)" in shown
+    )
+
+
+async def test_doctor_passes_a_sound_deployment(wardrik, cli):
+    wardrik.fill(1, 600)
+    result = await cli("doctor")
+    assert result.status == 0
+    assert "wardrik: the credential works, and a sweep announced 2 logs" in result.out
+    assert "warn  wardrik" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status", "finding"),
+    [
+        (lambda wardrik: wardrik.verbs.remove("audit"), 0, "grant it the `audit` verb"),
+        (lambda wardrik: wardrik.verbs.remove("events"), 0, "has the `events` verb"),
+        (lambda wardrik: setattr(wardrik, "token", "other"), 1, "valid token in WARDRIK_TOKEN"),
+        (lambda wardrik: wardrik.faults.garble_cursors(10**6), 1, "cursor that does not decode"),
+    ],
+    ids=["audit", "events", "token", "cursor"],
+)
+async def test_doctor_names_the_remedy(wardrik, cli, spoil, status, finding):
+    wardrik.define("a")
+    spoil(wardrik)
+    result = await cli("doctor")
+    assert (result.status, finding in result.out) == (status, True), result.out
+
+
+async def test_verify_finds_and_repairs(wardrik, db, follow, app, cli):
+    for agent in ("behind", "replaced", "shorter", "trimmed"):
+        wardrik.append(agent)
+    follower = await follow(app)
+    await handled_once(wardrik, db)
+    await follower.stop()
+    wardrik.append("behind", conversation="c")
+    wardrik.trim("trimmed", keep_from=2)
+    wardrik.rewind("shorter", to=1)
+    wardrik.rewind("replaced", to=1)
+    wardrik.append("replaced")
+    found = await cli("verify", "--deep")
+    assert found.status == 1
+    assert [line.split(": ")[:2] for line in found.out.splitlines()[:-1]] == [
+        ["agents/behind/conversations/c", "behind"],
+        ["agents/replaced", "differs"],
+        ["agents/shorter", "differs"],
+    ]
+    repaired = await cli("verify", "--repair")
+    assert repaired.status == 0, repaired.out
+    await follow(app)
+    await handled_once(wardrik, db)
+
+
+async def test_erasing_a_conversation_spares_the_others(wardrik, db, follow, app, cli):
+    wardrik.append("a", conversation="c")
+    follower = await follow(app)
+    await handled_once(wardrik, db)
+    erased = await asyncio.gather(cli("erase", "agents/a"), cli("erase", "audit"))
+    assert [result.status for result in erased] == [0, 0]
+    await follower.stop()
+    wardrik.append("a")
+    wardrik.append("a", conversation="c")
+    wardrik.define("brief")
+    wardrik.forget("brief")
+    await follow(app)
+    await db.effects(5)
+    assert await db.rows("SELECT log_id, sequence FROM followd.events ORDER BY 1, 2") == [
+        ("agents/a/conversations/c", 1),
+        ("agents/a/conversations/c", 2),
+        ("agents/brief", 1),
+    ]
