@@ -123,12 +123,14 @@ def engine(tmp_path):
 def user_image(engine, tmp_path):
     context = tmp_path / "user"
     context.mkdir()
-    dockerfile = code_blocks("deploying.md", "dockerfile")[0]
+    dockerfile, more_packages = code_blocks("deploying.md", "dockerfile")
     assert len(dockerfile.splitlines()) == 3
     (context / "Dockerfile").write_text(dockerfile)
     (context / "handlers.py").write_text(HANDLERS)
     engine.build(ROOT, dockerfile.split()[1], from_base=True)
     engine.build(context, "followd-check", from_base=False)
+    (context / "Dockerfile").write_text(f"FROM followd-check\n{more_packages}")
+    engine.build(context, "followd-check-packages", from_base=False)
     return "followd-check"
 
 
