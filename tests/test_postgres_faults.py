@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import subprocess
 import uuid
 from urllib.parse import urlsplit
@@ -274,6 +275,13 @@ async def test_a_connection_cancelled_inside_begin_is_discarded(proxy):
         assert await database.value("SELECT pg_backend_pid()") != backend
     assert beginning.cancelled()
     await database.close()
+
+
+async def test_both_ends_probe_an_idle_connection(store):
+    async with store.dedicated(PATIENCE) as queries:
+        ours = queries.connection._transport.get_extra_info("socket")
+        assert ours.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert await queries.value("SHOW tcp_keepalives_idle") == "15"
 
 
 async def test_a_role_that_owns_only_its_schema(cloud, db, launch, owner):

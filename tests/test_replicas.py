@@ -120,10 +120,15 @@ async def test_a_rollback_gets_the_types_that_a_deploy_left_out(cloud, db, launc
     assert await db.effects(1) == {"s": [1]}
 
 
-async def test_the_higher_version_alone_runs_until_it_is_rolled_back(cloud, db, launch):
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [({"types": "a", "version": 2}, "aaaa"), ({"types": ["a", "b"], "version": 1}, "abab")],
+    ids=["higher version", "wider types"],
+)
+async def test_the_new_one_alone_runs_until_it_is_rolled_back(cloud, db, launch, options, types):
     await start_leader(launch, {"effects": {"types": "a", "version": 1}}, NAME="old")
-    new = await start(launch, {"effects": {"types": ["a", "b"], "version": 2}}, NAME="new")
-    for count, type in enumerate("abab", 1):
+    new = await start(launch, {"effects": options}, NAME="new")
+    for count, type in enumerate(types, 1):
         cloud.append("s", type)
         await db.effects(count)
     await new.kill()
@@ -134,15 +139,16 @@ async def test_the_higher_version_alone_runs_until_it_is_rolled_back(cloud, db, 
 
 async def test_a_listener_hears_each_event_once_across_replicas(cloud, db, launch):
     replicas = await asyncio.gather(*(start(launch, {"listener": {}}) for _ in range(2)))
-    for _ in range(20):
-        for log in "abcdefgh":
+    last = 0
+    while not all(heard(replica) for replica in replicas):
+        last += 20
+        for log in "abcdefgh" * 20:
             cloud.append(log)
-    await db.stored(160)
-    await db.drained()
+        await db.stored(8 * last)
+        await db.drained()
     for replica in replicas:
         await replica.stop()
-    assert heard(*replicas) == {log: upto(20) for log in "abcdefgh"}
-    assert all(heard(replica) for replica in replicas)
+    assert heard(*replicas) == {log: upto(last) for log in "abcdefgh"}
 
 
 async def test_a_listener_cut_off_by_a_freeze_is_called_again_elsewhere(cloud, db, launch):

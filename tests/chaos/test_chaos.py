@@ -20,7 +20,7 @@ async def test_one_process_killed_at_random_moments():
 
 
 async def test_a_cursor_written_outside_the_transaction_is_noticed():
-    report = await run(**KILLS, app="tests.chaos.broken_app:app")
+    report = await run(**KILLS | {"faults": 3}, app="tests.chaos.broken_app:app")
     assert any("doubled" in problem for problem in report.problems)
 
 
