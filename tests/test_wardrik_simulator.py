@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 import aiohttp
 import pytest
-from wardrik_catalog import AGENT_ID, RUN_ID, SAMPLES
 from yarl import URL
 
 from followd.testing.wardrik import WardrikSimulator
+from tests.wardrik_catalog import AGENT_ID, RUN_ID, SAMPLES
 
 MAIN = "/v1/agents/a/events"
 AUDIT = "/v1/deployment/audit"
