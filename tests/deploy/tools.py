@@ -1,4 +1,4 @@
-"""The programs that the deployment tests run: from PATH, else from conda-forge into a cache."""
+"""The programs that the deployment tests run: from PATH, else installed into a cache."""
 
 import asyncio
 import fcntl
@@ -15,9 +15,8 @@ import pytest
 import rattler
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "followd-deploy"
-PACKAGES = {
+CONDA_PACKAGES = {
     "helm": "kubernetes-helm",
-    "promtool": "prometheus",
     "prometheus": "prometheus",
     "kubectl": "kubernetes-client",
     "kube-apiserver": "kubernetes-server",
@@ -27,16 +26,17 @@ PACKAGES = {
 
 @cache
 def program(name):
-    if name not in PACKAGES or shutil.which(name):
+    if name not in (*CONDA_PACKAGES, "promtool") or shutil.which(name):
         return name
-    package = PACKAGES[name]
     try:
-        prefix = cached(package, lambda prefix: _install(package, prefix))
+        if name == "promtool":
+            return cached(name, _unpack_promtool) / "usr/bin" / name
+        package = CONDA_PACKAGES[name]
+        return cached(package, lambda prefix: _install(package, prefix)) / "bin" / name
     except Exception as error:  # rattler's errors share no narrower base.
         if os.environ.get("CI") == "true":
             raise
-        pytest.skip(f"{name} is not on PATH, and conda-forge's {package} did not install: {error}")
-    return prefix / "bin" / name
+        pytest.skip(f"{name} is not on PATH, and installing it failed: {error}")
 
 
 def cached(name, fill):
@@ -67,13 +67,22 @@ def _install(package, prefix):
         thread.submit(asyncio.run, install()).result()
 
 
+def _unpack_promtool(folder):
+    """conda-forge's Prometheus lacks it. Unpacking Debian's needs no root and starts no service."""
+    folder.mkdir()
+    # Newer releases of Debian give it a package of its own.
+    package = "promtool" if run("apt-cache", "pkgnames", "promtool") else "prometheus"
+    run("apt-get", "download", package, cwd=folder)
+    run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
+
+
 class Refused(Exception):
     """A program failed. The message is its output."""
 
 
-def run(name, *args, stdin=""):
+def run(name, *args, stdin="", cwd=None):
     done = subprocess.run(
-        [program(name), *map(str, args)], input=stdin, capture_output=True, text=True
+        [program(name), *map(str, args)], input=stdin, cwd=cwd, capture_output=True, text=True
     )
     if done.returncode:
         raise Refused(done.stdout + done.stderr)
