@@ -8,14 +8,7 @@ import pytest
 from followd import App, Client, FollowdError
 from tests.support.database import PATIENCE, record, upto
 from tests.support.postgres_proxy import Proxy
-from tests.test_wardrik_rewinds import brisk  # noqa: F401
 from tests.wardrik_catalog import RUN_ID
-
-
-@pytest.fixture
-async def client(dsn):
-    async with Client(dsn) as client:
-        yield client
 
 
 async def waiting(client, call):

@@ -6,8 +6,6 @@ import pytest
 
 from followd import App
 from followd.testing import Limits
-from tests.test_client import client  # noqa: F401
-from tests.test_wardrik_rewinds import brisk  # noqa: F401
 from tests.wardrik_catalog import RUN_ID
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -98,7 +96,7 @@ async def test_a_question_answered_during_downtime_is_not_asked(cloud, db, follo
     assert asked == ["waiting"]
 
 
-async def test_is_open_asks_the_cloud_afresh(cloud, db, follow, client):  # noqa: F811
+async def test_is_open_asks_the_cloud_afresh(cloud, db, follow, client):
     cloud.open_interaction("s", "q")
     follower = await follow(App())
     await until_open(db, "q")
@@ -129,7 +127,7 @@ async def test_an_interrupt_answered_during_downtime_is_not_asked(wardrik, db, f
     assert asked == ["waiting"]
 
 
-async def test_is_open_stays_quick_for_wardrik(wardrik, db, follow, client):  # noqa: F811
+async def test_is_open_stays_quick_for_wardrik(wardrik, db, follow, client):
     interrupt(wardrik, "q")
     await follow(App())
     await until_open(db, "q")
@@ -160,7 +158,7 @@ async def test_interrupts_open_and_close_with_their_run(wardrik, db, follow):
     await until_open(db)
 
 
-async def test_interrupts_across_a_rewind(wardrik, db, follow, client, logs):  # noqa: F811
+async def test_interrupts_across_a_rewind(wardrik, db, follow, client, logs):
     interrupt(wardrik, "survives")
     wardrik.append("a", "wardrik.run.interrupted", {"interrupts": [{"id": "undone"}]})
     await follow(App())

@@ -111,11 +111,12 @@ async def test_verify_names_what_is_behind_and_repair_fetches_it(
 
 
 async def test_verify_names_what_differs(cloud, db, follow, app, cli):
-    for log in ("shorter", "replaced", "holed", "fine"):
+    for log in ("shorter", "replaced", "holed", "deleted", "fine"):
         grow(cloud, 3, log)
     follower = await follow(app)
-    await db.effects(12)
+    await db.effects(15)
     await follower.stop()
+    cloud.faults.delete_session("deleted")
     cloud.faults.truncate("shorter", 1)
     cloud.faults.truncate("replaced", 1)
     grow(cloud, 2, "replaced")
@@ -124,7 +125,8 @@ async def test_verify_names_what_differs(cloud, db, follow, app, cli):
     )
     result = await cli("verify", "--deep")
     named = [line.split(": ")[:2] for line in result.out.splitlines()[:-1]]
-    assert named == [["replaced", "differs"], ["shorter", "differs"], ["holed", "differs"]]
+    differing = [[log, "differs"] for log in ("replaced", "shorter", "holed")]
+    assert named == [["deleted", "gone"], *differing]
     assert result.status == 1
 
 

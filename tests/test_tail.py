@@ -10,7 +10,6 @@ import pytest
 from followd import App
 from tests.support import processes
 from tests.support.database import PATIENCE
-from tests.test_wardrik_rewinds import brisk  # noqa: F401
 from tests.wardrik_catalog import RUN_ID
 
 

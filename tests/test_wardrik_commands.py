@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.test_wardrik_rewinds import brisk, handled_once  # noqa: F401
+from tests.support.wardrik import handled_once
 
 pytestmark = pytest.mark.usefixtures("brisk")
 

@@ -9,7 +9,7 @@ from followd import App
 from followd.sources.wardrik import batch
 from followd.testing import WardrikSimulator
 from tests.support.database import record, upto
-from tests.test_wardrik_rewinds import brisk, handled_once  # noqa: F401
+from tests.support.wardrik import handled_once
 from tests.wardrik_catalog import AGENT_ID, RUN_ID, SAMPLES
 
 pytestmark = pytest.mark.usefixtures("brisk")

@@ -6,36 +6,9 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 import pytest
 
-from followd.sources.wardrik import batch, discovery
+from tests.support.wardrik import handled_once
 
 pytestmark = pytest.mark.usefixtures("brisk")
-
-
-@pytest.fixture
-def brisk(monkeypatch):
-    """Wardrik is polled many times a second, and a refused log is given up at once."""
-    for name in ("_AUDIT_POLL", "_AUDIT_RETRY", "_LISTING_WITHOUT_AUDIT"):
-        monkeypatch.setattr(discovery, name, 0.05)
-    for name in ("_POLL", "_POLL_WHEN_AILING"):
-        monkeypatch.setattr(batch, name, 0.2)
-    monkeypatch.setattr("followd.ingest.troubles._TRIES", 2)
-
-
-async def handled_once(wardrik, db):
-    """Wait until all that Wardrik holds is handled. Nothing may be doubled or out of order."""
-    held = {(log, event["id"]) for log, events in wardrik.logs().items() for event in events}
-
-    async def all_handled():
-        effects = await db.rows("SELECT log_id, sequence FROM effects WHERE handler = 'effects'")
-        ids = dict(await db.rows("SELECT (log_id, sequence), id FROM followd.events"))
-        rows = [(log.partition("#")[0], ids[log, sequence]) for log, sequence in effects]
-        assert len(set(rows)) == len(rows)
-        return held <= set(rows)
-
-    await db.until(all_handled)
-    await db.drained()
-    assert await all_handled()
-    assert all(handled == sorted(handled) for handled in (await db.effects()).values())
 
 
 async def lost_events(follower):

@@ -65,6 +65,7 @@ async def _report(name: str, verification: "Verification", *, deep: bool, repair
         faults += 1
         remedy = {
             "behind": "" if repaired else f"; try `{command_line('verify', '--repair')}`",
+            "gone": f"; if it was deleted, `{command_line('erase', fault.log_id)}` does so here",
             "set aside": f"; `{command_line('accept-gap', fault.log_id)}` goes on past it",
         }.get(fault.kind, "")
         click.echo(f"{printable(fault.log_id, 3000)}: {fault.kind}: {fault.detail}{remedy}")

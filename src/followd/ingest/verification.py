@@ -23,7 +23,7 @@ _TRIES = 6
 
 class Fault(NamedTuple):
     log_id: str
-    kind: Literal["behind", "differs", "set aside"]
+    kind: Literal["behind", "differs", "gone", "set aside"]
     detail: str
 
 
@@ -92,7 +92,14 @@ class Verification:
             if log.trouble:
                 yield Fault(log.log_id, "set aside", log.trouble)
             elif head is None:
-                self._unlisted += bool(before and before.stored)
+                if (
+                    before
+                    and before.stored
+                    and (self._source.hides_logs or self._survey.unreadable)
+                ):
+                    self._unlisted += 1
+                elif before and before.stored:
+                    yield Fault(log.log_id, "gone", "the source no longer announces it")
             elif head > log.stored:
                 yield Fault(log.log_id, "behind", f"{log.stored} of {head} Events are stored")
             elif before and before.log_id == log.log_id and head < before.stored:

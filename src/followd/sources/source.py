@@ -111,6 +111,8 @@ class Source(Protocol):
     on_quota: Callable[[Quota], None]
     renumbers: bool
     """A log that starts over is normal here, and needs no operator's consent."""
+    hides_logs: bool
+    """A log that a sweep leaves out may only be forbidden or forgotten."""
     stream: Callable[[str, int], AbstractAsyncContextManager[Stream]] | None
     """Opens a log's own stream after a sequence, where that saves requests."""
     interaction_type: str | None

@@ -56,7 +56,8 @@ class Status(Figures):
 
 _DETAILS = """
 WITH totals AS (
-    SELECT source, count(*) FILTER (WHERE head > 0) AS logs, sum(stored) AS stored_events
+    SELECT source, count(*) FILTER (WHERE head > 0) AS logs,
+           sum(greatest(stored - base, 0)) AS stored_events
     FROM followd.logs WHERE state <> 'erased' GROUP BY source),
 failures AS (
     SELECT h.name AS handler, l.log_id, c.failed_sequence AS sequence, c.attempts, c.error,

@@ -33,6 +33,7 @@ class Wamp:
     page_size = 100
     rate: Rate | None = wire.DOCUMENTED_RATE
     renumbers = False
+    hides_logs = False
     interaction_type: str | None = "wamp.interaction.opened"
 
     def __init__(self, api: str, credential: Credential, timing: Timing) -> None:

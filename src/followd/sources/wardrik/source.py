@@ -19,6 +19,7 @@ class Wardrik:
     page_size = PAGE_SIZE
     rate: Rate | None = None
     renumbers = True
+    hides_logs = True
     interaction_type: str | None = None
 
     def __init__(self, api: str, credential: Credential, timing: Timing) -> None:

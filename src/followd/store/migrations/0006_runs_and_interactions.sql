@@ -39,6 +39,8 @@ $$;
 CREATE VIEW followd.interactions AS
 SELECT source, log_id, id, data, checked_at FROM followd.open_interactions i
 WHERE NOT EXISTS (
-    SELECT FROM followd.logs l, followd.logs_at(l.address) later
+    -- Not logs_at, which would run with the reader's rights. The OR admits both indexes.
+    SELECT FROM followd.logs l JOIN followd.logs later
+        ON later.address = l.address AND (later.state = 'rewound' OR later.state <> 'rewound')
     WHERE l.log_id = i.log_id AND l.state = 'rewound' AND later.key > l.key
       AND later.base < coalesce(i.sequence, l.stored + 1));
