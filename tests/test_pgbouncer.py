@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from followd import Client
+from followd.store.database import Database
 from tests.support.database import upto
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres_proxy import Proxy
@@ -117,6 +118,19 @@ async def test_a_transaction_stranded_in_the_pooler_is_ended(cloud, db, launch, 
         replica.send(RELEASE)
         await proxy.restore()
         assert await db.effects(1) == {"s": [1]}
+
+
+async def test_looking_up_a_type_leaves_no_setting_on_a_shared_backend(pooled):
+    database = await Database.open(pooled)
+
+    async def jit_of_three_backends():
+        query = "SELECT current_setting('jit'), pg_sleep(0.1)"
+        return await asyncio.gather(*(database.value(query) for _ in range(3)))
+
+    before = await jit_of_three_backends()
+    await database.fetch("SELECT $1::followd.notice[]", [])
+    assert await jit_of_three_backends() == before
+    await database.close()
 
 
 async def test_a_stricter_default_isolation_is_refused_with_the_remedy(cloud, db, dsn, cli):

@@ -5,7 +5,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -133,6 +133,24 @@ def _keep_alive(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+@cache
+def _for_pooler(connection_class: type[Any]) -> type[Any]:
+    class Pooled(connection_class):  # type: ignore[misc]
+        __slots__ = ()
+
+        async def _introspect_types(self, oids: object, timeout: float | None) -> Any:
+            # asyncpg turns the session's JIT off, looks types up, and turns it on again. Outside
+            # a transaction these reach three backends: the look-up is slow, and one stays off.
+            if self.is_in_transaction():
+                return await super()._introspect_types(oids, timeout)
+            await self.execute("BEGIN", timeout=timeout)
+            types = await super()._introspect_types(oids, timeout)
+            await self.execute("COMMIT", timeout=timeout)
+            return types
+
+    return Pooled
+
+
 class Database:
     """A small pool for followd's own queries, and the way to open more connections."""
 
@@ -221,9 +239,11 @@ class Database:
             reset=keep_as_is,
         )
 
-    async def _connect(self, connection_class: type[Any] = asyncpg.Connection) -> Any:
+    async def _connect(self, connection_class: type[Any]) -> Any:
         # A pooler refuses most settings, but passes this one on to whichever backend it lends.
         settings = {"application_name": self.tag} | ({} if self.pooled else _UNPOOLED_SETTINGS)
+        if self.pooled:
+            connection_class = _for_pooler(connection_class)  # type: ignore[arg-type]
         try:
             return await self._hosts.connect(
                 connection_class=connection_class,
@@ -240,7 +260,7 @@ class Database:
     @asynccontextmanager
     async def dedicated(self, timeout: float) -> AsyncIterator[Queries]:
         """A connection outside the pool, for LISTEN."""
-        async with _closing(await self._connect()) as connection:
+        async with _closing(await self._connect(asyncpg.Connection)) as connection:
             yield Queries(connection, self.schema, timeout)
 
     async def forget_connections(self) -> None:
