@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import asyncpg
 import pytest
 
+from followd import App
 from followd.store.database import Database
 from followd.store.migrate import LATEST, MIGRATIONS, migrate
 from followd.testing.postgres import temporary
@@ -245,23 +246,22 @@ async def test_the_connection_dropping_during_commit(cloud, db, launch, proxy, c
     assert replica.logs.named("handler_failed") == []
 
 
-async def test_a_claim_whose_connection_breaks_at_our_end_alone(cloud, db, launch, proxy):
+async def test_a_claim_whose_connection_breaks_at_our_end_alone(cloud, db, launch, follow, proxy):
     """The backend holds the log's lock and hears nothing, and its replica stays alive."""
-    await start_leader(launch, FOLLOWD_DATABASE_URL=proxy.url, FOLLOWD_LEASE=ENDLESS_LEASE)
     cloud.append("s")
-    await db.effects(1)
-    await db.execute("UPDATE followd.handlers SET state = 'paused'")
-    cloud.append("s")
-    await db.stored(2)
-    await db.execute("UPDATE followd.handlers SET state = 'active'")
-    caught = proxy.trap(b"\x07effects", delivered=True)  # The name, as the claim's argument.
+    await follow(App())
+    await db.stored(1)
+    name_and_version = b"\x07effects\x00\x00\x00\x04"  # How a claim's arguments begin.
+    caught = proxy.trap(name_and_version, delivered=True)
+    await start(launch, FOLLOWD_DATABASE_URL=proxy.url, FOLLOWD_LEASE=ENDLESS_LEASE)
     link = await caught
     await db.until(
         "SELECT true FROM pg_stat_activity WHERE datname = current_database()"
-        " AND state = 'idle in transaction'"
+        " AND state = 'idle in transaction' AND backend_xid IS NOT NULL"
     )
+    assert await db.effects() == {}
     link.client.transport.abort()
-    assert await db.effects(2) == {"s": [1, 2]}
+    assert await db.effects(1) == {"s": [1]}
 
 
 async def test_a_connection_cancelled_inside_begin_is_discarded(proxy):
