@@ -153,7 +153,7 @@ class App:
             raise FollowdError(f"{kind} {name!r}: no option {option!r}{nearest(option, known)}")
 
         def decorate(function: F) -> F:
-            handler = Handler(name, kind, function, **options)
+            handler = Handler(name, kind, function, shares="concurrency" not in options, **options)
             if name in self.handlers:
                 raise FollowdError(f"two handlers are named {name!r}; rename one")
             if name.startswith(BUILTIN_PREFIX):

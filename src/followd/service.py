@@ -176,8 +176,10 @@ async def _unwrapped(task: asyncio.Task[None]) -> None:
 
 
 async def _keep_pruning(database: Database, retention: timedelta) -> NoReturn:
+    interval = min(max(retention.total_seconds() / 10, 1), 600)
+    await asyncio.sleep(min(interval, 5))
     while True:
-        await asyncio.sleep(min(max(retention.total_seconds() / 10, 1), 60))
         with suppress(DatabaseUnavailable):
             if events := await prune(database, retention):
                 log.info("pruned", events=events)
+        await asyncio.sleep(interval)

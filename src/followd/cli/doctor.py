@@ -11,6 +11,7 @@ from followd.app import App
 from followd.cli.common import connected, load_app, sources_of, synchronous
 from followd.errors import FollowdError
 from followd.finding import Finding
+from followd.handler import with_shares
 from followd.settings import Settings, variable
 from followd.store.checkup import check_database
 from followd.text import nearest
@@ -68,7 +69,8 @@ async def _database_findings(settings: Settings, app: App) -> AsyncIterator[Find
     if settings.embedded and not settings.database_url:
         yield Finding("warn", "FOLLOWD_DATABASE_URL is not set, so the embedded Postgres is used")
         return
-    wanted = sum(each.concurrency for each in app.handlers.values() if each.kind != "listener")
+    handlers = with_shares(app.handlers.values())
+    wanted = sum(each.concurrency for each in handlers if each.kind != "listener")
     async with connected(migrated=False) as (_, database):
         async for finding in check_database(database, wanted, migrates=settings.migrate):
             yield finding

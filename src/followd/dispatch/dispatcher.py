@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from followd.dispatch.runner import Runner
-from followd.handler import Handler
+from followd.handler import Handler, with_shares
 from followd.observe.health import Watchdog
 from followd.observe.logs import log
 from followd.observe.metrics import HandlerMetrics, Metrics
@@ -40,7 +40,7 @@ class Dispatcher:
                 partial(self._wake_followers, handler.name),
                 on_failure,
             )
-            for handler in handlers
+            for handler in with_shares(handlers)
         ]
         self._registered: dict[int, Runner] = {}
         self._stopping = False

@@ -22,7 +22,8 @@ from followd.store.database import Database
 from followd.store.logs import Logs, StoredLog
 from followd.waking import Bell
 
-_MOST_PAGES = 48
+_MOST_REQUESTS = 24
+_MOST_PAGES = 256
 _PAGE_MEMORY = 8 * 2**20
 _LOAD = 1000
 """Pending logs are read this many at a time, so that a backfill of any size fits in memory."""
@@ -51,9 +52,7 @@ class Term:
         self._may_start, self._may_write = Bell(), Bell()
         self.borrowing = Borrowing(settings.max_streams if source.stream else 0, source.page_size)
         self._scheduler = Scheduler(budget, self.borrowing)
-        self.writer = Writer(
-            self._logs, source.interaction_type, metrics, self._may_write.ring, on_work
-        )
+        self.writer = Writer(self._logs, source.interaction_type, metrics, self._on_queued, on_work)
         self._fetcher = Fetcher(
             source, database, self._scheduler, self.writer, metrics, self._may_start.ring
         )
@@ -96,6 +95,10 @@ class Term:
         self.connected = self.borrowing.allowed = connected
         self.error = error
 
+    def _on_queued(self) -> None:
+        self._may_write.ring()
+        self._may_start.ring()
+
     def _start_jobs(self, tasks: asyncio.TaskGroup) -> float:
         """Returns the seconds until there may be more to start."""
         now = time.monotonic()
@@ -106,6 +109,7 @@ class Term:
         if locked_out:
             return 1
         room = min(max(_PAGE_MEMORY // self._fetcher.page_bytes, 2), _MOST_PAGES)
+        room = min(room, self.writer.unstored + _MOST_REQUESTS)
         while self._fetching < room and (job := self._scheduler.next_job(now)):
             replaced = self._streams[job.replaces] if job.replaces else None
             if replaced:
@@ -141,13 +145,14 @@ class Term:
         """The only writer of many logs at once, so ingest cannot deadlock with itself."""
         while True:
             with self._watchdog.watch(f"{self._source.name} writer"):
-                if self.writer:
+                if not self.writer.due_in(time.monotonic()):
                     await self.writer.flush()
                 if inbox:
                     await self._save_notices(inbox)
                 await self._load()
-                if not (self.writer or inbox):
-                    await self._may_write.wait(self._load_at - time.monotonic())
+                now = time.monotonic()
+                if not inbox and (idle := min(self.writer.due_in(now), self._load_at - now)) > 0:
+                    await self._may_write.wait(idle)
 
     async def _save_notices(self, inbox: Inbox) -> None:
         notices, watermark, swept = inbox.take()

@@ -1,6 +1,7 @@
 """Storing fetched Events, as many logs' in one transaction as are ready."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,11 +14,14 @@ from followd.store.logs import LOGS_A_STORE, Logs, NewPage, new_page, split_by_s
 
 _BYTES_A_WRITE = 2 * 2**20
 _SMALL = 2**14
+_GATHER = 0.01
 
 
 class _Write(NamedTuple):
     log: TrackedLog
     pages: list[NewPage]
+    size: int
+    queued_at: float
     done: asyncio.Future[None]
 
 
@@ -31,6 +35,9 @@ class Writer:
         on_work: Callable[[Sequence[int]], None],
     ) -> None:
         self.backfill_events = self.backfill_logs = 0
+        self.unstored = 0
+        """Writes that are queued or in flight."""
+        self._queued_bytes = 0
         self._logs = logs
         self._interaction_type = interaction_type
         self._metrics = metrics
@@ -38,8 +45,13 @@ class Writer:
         self._on_work = on_work
         self._queue: deque[_Write] = deque()
 
-    def __bool__(self) -> bool:
-        return bool(self._queue)
+    def due_in(self, now: float) -> float:
+        """Seconds until `flush` should run. Backfill gathers for a moment; live Events do not."""
+        if not self._queue:
+            return math.inf
+        if self._queue[0].log.live or self._queued_bytes >= _BYTES_A_WRITE:
+            return 0
+        return max(self._queue[0].queued_at + _GATHER - now, 0)
 
     def store(self, log: TrackedLog, records: Sequence[Record]) -> asyncio.Future[None]:
         """Queue the records that follow `log.stored`.
@@ -51,14 +63,17 @@ class Writer:
             pages.append(new_page(log.key, after, part, log.live, self._interaction_type))
             after = part[-1].sequence
         log.storing = True
-        write = _Write(log, pages, asyncio.get_running_loop().create_future())
+        size = sum(len(page.body) for page in pages)
+        self.unstored, self._queued_bytes = self.unstored + 1, self._queued_bytes + size
+        done = asyncio.get_running_loop().create_future()
+        write = _Write(log, pages, size, time.monotonic(), done)
         # A few live Events go first; a live log with pages to catch up waits its turn.
-        if log.live and sum(len(page.body) for page in pages) < _SMALL:
+        if log.live and size < _SMALL:
             self._queue.appendleft(write)
         else:
             self._queue.append(write)
         self._on_queued()
-        return write.done
+        return done
 
     async def flush(self) -> None:
         writes = self._take()
@@ -67,7 +82,8 @@ class Writer:
             [write.log.address for write in writes],
         )
         self._on_work(stored.woken)
-        for log, pages, done in writes:
+        self.unstored -= len(writes)
+        for log, pages, _, _, done in writes:
             log.storing = False
             if log.key not in stored.grown:
                 log.stale = True
@@ -82,7 +98,8 @@ class Writer:
         size = 0
         while self._queue and size < _BYTES_A_WRITE and len(writes) < LOGS_A_STORE:
             writes.append(self._queue.popleft())
-            size += sum(len(page.body) for page in writes[-1].pages)
+            size += writes[-1].size
+        self._queued_bytes -= size
         return writes
 
     def _advance(self, log: TrackedLog, pages: list[NewPage]) -> None:
