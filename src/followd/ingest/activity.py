@@ -8,8 +8,8 @@ _TRUST_IN_PRIOR = 8
 _MEMORY = 48
 
 _FEWEST_PACES, _MOST_PACES = 2.5, 9.0
-_STEP = 0.01
-_WRONG_PER_RIGHT = 2.0
+_STEP = 0.02
+_WRONG_PER_RIGHT = 4.0
 
 
 class Activity:
@@ -23,7 +23,7 @@ class Activity:
     def __init__(self) -> None:
         self._usual_pace = 1.0
         self._gaps_seen = 0
-        self._paces = 4.0
+        self._paces = 3.5
 
     def moved(self, log: TrackedLog, now: float) -> None:
         gap = min(now - log.moved_at, _LONGEST_GAP)
