@@ -58,6 +58,13 @@ class Follower:
         (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
         self.peak_rss_mb = int(kilobytes) * 1024 / 1e6
 
+    def rss_mb(self) -> float:
+        return psutil.Process(self._pid).memory_info().rss / 1e6
+
+    @property
+    def url(self) -> str:
+        return f"http://{self._environment['FOLLOWD_LISTEN']}"
+
     async def time_command(self, *arguments: str) -> float:
         """How long `followd ARGUMENTS` takes, start-up included."""
         began = time.monotonic()
@@ -66,6 +73,7 @@ class Follower:
             *arguments,
             cwd=self._folder,
             env=self._environment,
+            stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
         )
         if status := await process.wait():

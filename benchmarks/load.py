@@ -18,7 +18,6 @@ UNLIMITED = Limits.unlimited()
 TERMINAL = "wamp.run.completed"
 
 _SEED = 1
-_EVENTS_PER_SESSION_SECOND = 2
 _TEXT_BYTES = 250  # With its envelope, an Event of about 500 bytes.
 
 
@@ -40,6 +39,7 @@ class Traffic:
     """Long enough to spend the burst allowance and for the queue to reach its steady length."""
     window: float
     runs_ending_per_second: float = 0
+    events_per_session_second: float = 2
 
 
 class Append(NamedTuple):
@@ -83,7 +83,7 @@ async def generate(cloud: WampSimulator, traffic: Traffic, appends: list[Append]
 
     busy = [new_id() for _ in range(traffic.sessions)]
     # Independent Poisson processes add up to one, each arrival falling on a random Session.
-    rate = traffic.sessions * _EVENTS_PER_SESSION_SECOND
+    rate = traffic.sessions * traffic.events_per_session_second
     between_ends = 1 / traffic.runs_ending_per_second if traffic.runs_ending_per_second else inf
     next_event, next_end = random.expovariate(rate), between_ends
     began = time.monotonic()
