@@ -41,7 +41,8 @@ _SAMPLES = 6
 _FOOTPRINT = """
 SELECT (SELECT count(*) FROM pg_stat_activity WHERE application_name LIKE 'followd-%'
         AND datname = current_database()),
-       pg_total_relation_size('followd.work') / 1e6, pg_total_relation_size('followd.cursors') / 1e6,
+       pg_total_relation_size('followd.work') / 1e6,
+       pg_total_relation_size('followd.cursors') / 1e6,
        pg_total_relation_size('followd.logs') / 1e6
 """
 
@@ -75,6 +76,7 @@ async def _time_everything(dsn: str, cloud: WampSimulator, follower: Follower) -
         cloud.open_interaction(log, "question")
         cloud.faults.hide(gapped, cloud.append(gapped)["sequence"])
         cloud.append(gapped)
+        cloud.append(log)  # `doctor` samples the longest log, and would rightly fail on the gap.
         cloud.append(log, TERMINAL, run_id="run")
         await client.wait_for_run(log, "run")
 
