@@ -23,7 +23,7 @@ async def test_accept_gap_goes_on_and_is_on_record(
     cloud.faults.hide("s", *hidden)
     await follow(app)
     await db.trouble("s")
-    assert "$ followd accept-gap s" in (await cli("status")).out
+    assert "$ followd accept-gap s  #" in (await cli("status")).out
     assert f"{said} are passed over" in (await cli("accept-gap", "s")).out
     grow(cloud, 1)
     assert await db.effects(len(handled)) == {"s": handled}
@@ -57,6 +57,22 @@ async def test_an_acceptance_is_only_for_the_gap_that_was_seen(cloud, db, follow
     await db.until("SELECT NOT accepted FROM followd.logs")
     assert await db.effects(5 if heals else 1) == {"s": upto(5 if heals else 1)}
     assert await db.value("SELECT count(*) FROM followd.omissions") == 0
+
+
+async def test_numbers_that_are_used_again_after_an_accepted_gap_are_noticed(
+    cloud, db, follow, app, cli
+):
+    grow(cloud, 5)
+    cloud.faults.hide("s", 2, 5)
+    await follow(app, FOLLOWD_MAX_STREAMS=0)
+    await db.trouble("s")
+    await cli("accept-gap", "s")
+    cloud.faults.restore("s")
+    cloud.faults.truncate("s", 1)
+    grow(cloud, 6)
+    assert "another Event at 5" in await db.trouble("s")
+    await cli("accept-gap", "s")
+    assert await db.effects(7) == {"s": [1], "s#2": [2, 3, 4, 5, 6, 7]}
 
 
 async def test_a_session_that_went_back_goes_on_as_a_new_log(cloud, db, follow, app, cli):
@@ -137,7 +153,6 @@ async def test_verify_of_an_empty_installation_ends(cloud, cli):
 @pytest.mark.parametrize("limits", [Limits()])
 async def test_doctor_tries_each_assumption(cloud, cli, db):
     cloud.append("s", run_id="r")
-    cloud.set_run("s", "r", {"status": "running"})
     result = await cli("doctor", FOLLOWD_MAX_STREAM="3", FOLLOWD_SERVICE_HOST="10.0.0.1")
     assert result.status == 0
     assert set(cloud.stats.by_route) == {"notices", "page", "stream", "interactions", "run"}
@@ -158,5 +173,5 @@ async def test_doctor_names_each_remedy(cloud, cli):
     assert person.status == 1
     assert "App installation" in person.out
     assert "run `followd migrate`" in person.out
-    cloud.faults.fail(status=200, body='{"a": [], "b": [], "hasMore": false}', route="page")
-    assert "2 top-level arrays" in (await cli("doctor")).out
+    cloud.faults.fail(status=200, body='{"hasMore": false}', route="page")
+    assert "which top-level array" in (await cli("doctor")).out

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from contextlib import asynccontextmanager, closing, suppress
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from followd import App
 from followd.testing import Limits, WampSimulator
@@ -90,8 +92,7 @@ async def test_a_sweep_that_is_cut_is_repeated(cloud, db, follow, app):
 @pytest.mark.parametrize(
     "data",
     [b"{not json", b"[]", b'{"data":{"sessionId":"x"}}', b"\xff", b"[" * 5000,
-     b'{"data":{"sessionId":"x","lastEventSequence":99999999999999999999}}',
-     b'{"data":{"sessionId":"\\u0000","lastEventSequence":1}}'],
+     b'{"data":{"sessionId":"x","lastEventSequence":99999999999999999999}}'],
     ids=lambda data: repr(data[:20]),
 )  # fmt: skip
 async def test_a_malformed_notice_is_counted_and_brings_on_a_sweep(cloud, db, follow, app, data):
@@ -237,3 +238,78 @@ async def test_an_error_that_echoes_the_token_is_masked(cloud, follow, app, logs
     assert (await logs.seen("source_unavailable"))["error"] == (
         r"HTTP 400: bad header: Bearer ***\x1b[2J"
     )
+
+
+@pytest.mark.parametrize("session", ["a\0b", "a#2", "x" * 3000], ids=["NUL", "successor", "long"])
+async def test_an_id_that_cannot_be_kept_is_named_once(cloud, db, follow, app, logs, session):
+    for log in (session, "s"):
+        cloud.append(log)
+    await follow(app)
+    await db.effects(1)
+    for log in (session, "s"):
+        cloud.append(log)
+    assert await db.effects(2) == {"s": upto(2)}
+    assert (len(logs.named("log_not_followed")), cloud.stats.by_route["notices"]) == (1, 1)
+
+
+@asynccontextmanager
+async def in_front_of(cloud, intercept):
+    """A proxy. `intercept(request_line, writer)` returns whether it has answered by itself."""
+
+    async def pipe(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def serve(reader, writer):
+        head = await reader.readuntil(b"\r\n\r\n")
+        if not intercept(head.split(b"\r\n")[0], writer):
+            from_cloud, to_cloud = await asyncio.open_connection("127.0.0.1", URL(cloud.url).port)
+            to_cloud.write(head.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
+            await asyncio.gather(pipe(reader, to_cloud), pipe(from_cloud, writer))
+
+    server = await asyncio.start_server(serve, "127.0.0.1")
+    with closing(server):
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+async def test_a_sweep_that_keeps_failing_does_not_stop_following(cloud, db, follow, app):
+    def refuse_sweeps(line, writer):
+        if refusing := b"/sessions/stream?after=0" in line and bool(cloud.stats.requests):
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+            writer.close()
+        return refusing
+
+    cloud.append("s")
+    async with in_front_of(cloud, refuse_sweeps) as url:
+        await follow(app, WAMP_API=url)
+        await db.effects(1)
+        cloud.faults.send_on_notice_streams(b"data: malformed\n\n")
+        await reconnected(cloud, 2)
+        cloud.append("s")
+        assert await db.effects(2) == {"s": upto(2)}
+    assert await db.value("SELECT swept_at FROM followd.sources") is None
+
+
+async def test_broken_chunk_framing_counts_as_a_cut(cloud, db, follow, app):
+    writers = []
+
+    def remember(line, writer):
+        writers.append(writer)
+
+    async with in_front_of(cloud, remember) as url:
+        await follow(app, WAMP_API=url, FOLLOWD_SILENCE_TIMEOUT="1s")
+        cloud.append("s")
+        await db.effects(1)
+        writers[0].write(b"HTTP/1.1 502 Bad Gateway\r\n\r\n")
+        cloud.append("s")
+        assert await db.effects(2) == {"s": upto(2)}
+
+
+async def test_a_stream_that_ends_at_once_is_not_reopened_in_a_hot_loop(cloud, follow, app):
+    stream = {"Content-Type": "text/event-stream"}
+    cloud.faults.fail(6, status=200, headers=stream, body="retry: 0\n\n", route="notices")
+    began = time.monotonic()
+    await follow(app)
+    await reconnected(cloud, 7)
+    assert time.monotonic() - began > 1.8

@@ -146,3 +146,35 @@ async def test_a_sessions_id_stays_one_path_segment(cloud, db, follow, app):
         cloud.append(log)
     await follow(app)
     assert await db.effects(3) == {log: [1] for log in ids}
+
+
+async def test_one_sessions_retry_after_holds_back_no_other(cloud, db, follow, app):
+    cloud.append("busy")
+    cloud.faults.fail(status=503, headers={"Retry-After": "300"}, session_id="busy")
+    await follow(app)
+    await cloud.until(lambda: not cloud.faults.pending)
+    cloud.append("other")
+    assert await db.effects(1) == {"other": [1]}
+
+
+@pytest.mark.parametrize("status", [500, 503, 522])
+async def test_an_outage_is_no_logs_own_trouble(cloud, db, follow, app, logs, status):
+    sessions = cloud.fill(4, 1)
+    cloud.faults.fail(17, status=status, route="page")
+    cloud.faults.empty_page(4)
+    await follow(app)
+    assert await db.effects(4) == {session: [1] for session in sessions}
+    assert logs.named("log_set_aside") == []
+
+
+async def test_a_broken_list_of_interactions_does_not_stop_the_backfill(
+    cloud, db, follow, app, logs, monkeypatch
+):
+    monkeypatch.setattr("followd.ingest.term._LOAD", 8)
+    for number in range(60):
+        cloud.open_interaction(f"s{number}", "question")
+    cloud.faults.fail(10**6, status=403, route="interactions")
+    await follow(app)
+    assert len(await db.effects(60)) == 60
+    assert cloud.stats.by_route["interactions"] < 30
+    assert len(logs.named("interactions_unavailable")) == 1

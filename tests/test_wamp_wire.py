@@ -118,11 +118,26 @@ def test_backoff_is_jittered_and_capped_however_long_it_lasts():
 @pytest.mark.parametrize(
     "body",
     [b"", b"{}", b"[]", b"null", b'{"hasMore":false}', b'{"events":[]}', b'{"error":"down"}',
-     b'{"a":[],"b":[],"hasMore":false}', b'{"events":[],"hasMore":"no"}'],
+     b'{"a":[{"id":1}],"b":[{"id":2}],"hasMore":false}', b'{"events":[],"hasMore":"no"}'],
 )  # fmt: skip
 def test_what_is_not_a_page_is_never_an_empty_one(body):
     with pytest.raises(Unreadable):
         wire.page(body)
+
+
+@pytest.mark.parametrize("other", [b"[]", b'["slow"]', b'[{"code":"x"}]'])
+@pytest.mark.parametrize("count", [0, 1])
+def test_another_array_beside_the_events_is_passed_over(other, count):
+    page = wire.page(b'{"warnings":%b,"events":[%b],"hasMore":false}' % (other, EVENT * count))
+    assert (len(page.records), page.flaw) == (count, None)
+
+
+@pytest.mark.parametrize(
+    "time", [b"0001-01-01T00:00:00+01:00", b"9999-12-31T23:59:59-01:00", b"now"]
+)
+def test_a_notice_with_an_impossible_time_still_counts(time):
+    notice = NOTICES.split(b"data: ")[1].replace(b"2026-08-12T09:21:07.000Z", time)
+    assert wire.notice(notice) == (SESSION, 12, None)
 
 
 awkward_text = st.text(st.sampled_from('a\\u0"\0\ud800\udc00\U0001f600é[{'), max_size=6) | st.text()

@@ -94,7 +94,7 @@ class Borrowing:
 
     def _deserves(self, log: TrackedLog, now: float) -> bool:
         # Anything amiss is left to pages, which alone can tell what it is.
-        amiss = log.failures or log.doubted or log.trouble or log.reborn
+        amiss = log.ailing or log.doubted or log.trouble or log.reborn
         if amiss or log.stored < log.narrowed_until:
             return False
         busy = log.moves > 1 and _gap(log, now) < _BUSY_PACE

@@ -103,5 +103,5 @@ async def _tried(assumption: str, consequence: str, check: Awaitable[object]) ->
     try:
         await check
     except SourceError as error:
-        return Finding("warn", f"it is not so that {assumption} ({error}); {consequence}")
+        return Finding("warn", f"not confirmed: {assumption} ({error}); {consequence}")
     return Finding("ok", assumption)

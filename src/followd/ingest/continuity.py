@@ -39,7 +39,7 @@ def follow_on(
     start = 0
     while start < len(records) and records[start].sequence <= stored:
         seen = records[start]
-        if seen.sequence == stored and last_id and not seen.marks_loss and seen.id != last_id:
+        if seen.sequence == stored and not seen.marks_loss and last_id not in (None, seen.id):
             summary = f"the source has another Event at {stored} than the stored one"
             return [], Trouble("differs", summary, "its log was rewound or replaced")
         start += 1

@@ -1,10 +1,12 @@
-"""Carrying out the scheduler's jobs: a page, a stream, or a look at the open Interactions."""
+"""Carrying out the scheduler's jobs: mostly a page or a stream."""
 
 import time
 from collections.abc import Callable
 
 from followd.backoff import backoff
+from followd.ingest.checker import Checker
 from followd.ingest.continuity import Trouble, follow_on, unreadable
+from followd.ingest.requests import Requests
 from followd.ingest.scheduler import Job, Scheduler
 from followd.ingest.tracked import TrackedLog
 from followd.ingest.troubles import Troubles
@@ -20,14 +22,10 @@ from followd.sources.source import (
     Unavailable,
     Unreadable,
 )
-from followd.store import interactions
 from followd.store.database import Database
-from followd.store.logs import Logs
+from followd.store.logs import NOTHING_THERE, Logs
 
 _REST_AFTER_A_FLAW = 30.0
-_SLOWEST_CHECK = 8.0
-_OUTAGE_AFTER = 3
-"""This many different logs failing in a row is an outage, not their own trouble."""
 _AWAY_TOO_LONG = 8
 
 
@@ -41,54 +39,65 @@ class Fetcher:
         metrics: SourceMetrics,
         wake: Callable[[], None],
     ) -> None:
-        self.page_bytes = 2.0**21
-        """The size of recent pages, starting high and quick to rise."""
+        self.requests = Requests(scheduler.budget, metrics)
         self._source = source
-        self._database = database
         self._logs = Logs(database, source.name)
         self._scheduler = scheduler
         self._writer = writer
         self._metrics = metrics
         self._wake = wake
+        self._checker = Checker(source, database, scheduler, self.requests)
         self._troubles = Troubles(
             source, self._logs, lambda: scheduler.budget.spend(time.monotonic())
         )
-        self._failing: set[int] = set()
 
     async def run(self, job: Job) -> float:
         """Returns the seconds to wait before the log's next request."""
+        log = job.log
+        if job.kind != "page":
+            await (self._stream if job.kind == "stream" else self._checker.check)(log)
+            return 0
+        doubted = log.doubted
         try:
-            if job.kind == "page":
-                return await self._page(job.log)
-            await (self._stream if job.kind == "stream" else self._check)(job.log)
+            wait = await self._page(log)
         except SourceError as error:
-            return self._outage(job.log, error)
-        return 0
+            # Without `more` the next page overlaps again: the source may have restarted.
+            log.doubted, log.more = log.doubted or log.more or doubted, False
+            log.outages += 1
+            if log.outages == _AWAY_TOO_LONG:
+                logger.warning("page_failing", log_id=log.address, error=str(error))
+            return max(error.retry_after or 0, backoff(log.outages, first=0.25, cap=15))
+        log.outages = 0
+        log.doubted |= doubted and log.failures > 0
+        return wait
 
     async def _page(self, log: TrackedLog) -> float:
+        """Raises if the source is away."""
         # Asking for the last stored Event again costs no request, and proves it is the same log.
         overlap = log.last_id is not None and not log.more
         if log.trouble:
             log.narrowed_to, log.narrowed_until = 1, log.stored + 1
         limit = log.narrowed_to if log.stored < log.narrowed_until else self._source.page_size
         owed, in_doubt = log.head > log.stored, log.doubted or log.trouble is not None
-        doubted, log.doubted = log.doubted, False
+        log.doubted = False
+        asked_wait = 0.0
         try:
             page = await self._source.page(log.address, log.stored - overlap, limit)
-            self._succeeded(page)
-            trouble = await self._take(log, page, overlap=overlap, owed=owed)
         except SourceError as error:
-            self._count(error)
-            log.doubted |= doubted
-            if isinstance(error, Unavailable):
-                raise
+            self.requests.failed(error)
             if isinstance(error, Unreadable) and limit > 1:
                 return self._narrow(log, limit, error)
-            trouble = _trouble_of(log, error, owed=owed)
-            log.doubted = log.more = False
+            if self._is_passing(log, error):
+                raise
+            trouble, asked_wait = _trouble_of(log, error, owed=owed), error.retry_after or 0
+            log.more = False
+        else:
+            self.requests.succeeded(page)
+            trouble = await self._take(log, page, overlap=overlap, owed=owed)
         if trouble:
-            log.more, log.doubted = False, log.doubted or doubted
-            return await self._troubles.meet(log, trouble)
+            log.more = False
+            wait = await self._troubles.meet(log, trouble)
+            return wait and max(wait, asked_wait)
         if log.more:
             return 0
         log.failures = 0
@@ -96,6 +105,12 @@ class Fetcher:
             log.trouble = None
             await self._logs.confirm(log.key)
         return 0
+
+    def _is_passing(self, log: TrackedLog, error: SourceError) -> bool:
+        """A server's error becomes the log's own trouble only while other logs are served."""
+        if isinstance(error, Unavailable):
+            return self.requests.is_outage(log, error) or log.outages < _AWAY_TOO_LONG
+        return (error.status or 0) >= 500 and self.requests.is_outage(log, error)
 
     async def _take(
         self, log: TrackedLog, page: Page, *, overlap: bool, owed: bool
@@ -116,7 +131,7 @@ class Fetcher:
             await self._writer.store(log, records)
         if records or trouble or (overlap and page.records and page.more):
             return None if log.stale else trouble
-        if overlap and not page.records:
+        if overlap and log.last_id != NOTHING_THERE and not page.records:
             summary = f"the source's log is shorter than the {log.stored} Events stored"
             certain = self._source.renumbers
             return Trouble("differs", summary, "it was rewound or replaced", certain=certain)
@@ -143,7 +158,7 @@ class Fetcher:
         try:
             async with self._source.stream(log.address, log.stored - overlap) as stream:
                 opened = True
-                self._succeeded(None)
+                self.requests.succeeded()
                 borrowing.opened(log)
                 self._wake()
                 async for page in stream:
@@ -163,64 +178,11 @@ class Fetcher:
                     rest = stream.reopen_after
         except SourceError as error:
             if not opened:
-                self._count(error)
+                self.requests.failed(error)
             if not opened and error.status not in (None, 401, 403, 404):
                 self._metrics.stream_refusals.inc()
                 borrowing.refused(time.monotonic(), error.retry_after or 0)
         log.stream_after = time.monotonic() + rest
-
-    async def _check(self, log: TrackedLog) -> None:
-        started, stored = time.monotonic(), log.stored
-        if self._source.interaction_type:
-            # A log that keeps moving while a question stays open is asked about less often.
-            log.checks += 1
-            log.check_after = started + min(log.checks / 2, _SLOWEST_CHECK)
-        try:
-            still_open = await self._source.interactions(log.address)
-            self._succeeded(None)
-        except SourceError as error:
-            self._count(error)
-            if error.status != 404:
-                log.check_after = started + max(
-                    error.retry_after or 0, backoff(log.checks, first=1, cap=300)
-                )
-                if log.checks == 1:
-                    logger.warning("interactions_unavailable", log_id=log.address, error=str(error))
-                return
-            still_open = {}
-        log.check_due = await interactions.save_check(
-            self._database, log.key, stored, still_open, time.monotonic() - started
-        )
-
-    def _outage(self, log: TrackedLog, error: SourceError) -> float:
-        now = time.monotonic()
-        log.failures += 1
-        log.more, log.doubted = False, log.doubted or log.more
-        self._failing.add(log.key)
-        budget = self._scheduler.budget
-        if error.status == 429:
-            budget.throttled(error.retry_after or 1, now)
-        elif error.retry_after:
-            budget.pause(error.retry_after, now)
-        elif len(self._failing) >= _OUTAGE_AFTER:
-            budget.pause(backoff(len(self._failing) - _OUTAGE_AFTER + 1, first=0.25, cap=3), now)
-        if log.failures == _AWAY_TOO_LONG:
-            logger.warning("page_failing", log_id=log.address, error=str(error))
-        return backoff(log.failures, first=0.25, cap=15)
-
-    def _succeeded(self, page: Page | None) -> None:
-        self._metrics.requests["ok"].inc()
-        self._failing.clear()
-        if page:
-            size = sum(len(record.envelope) for record in page.records)
-            self.page_bytes = max(size, self.page_bytes * 0.8, 1)
-
-    def _count(self, error: SourceError) -> None:
-        if isinstance(error, TooLarge):
-            self.page_bytes = 2.0**25
-        kinds = {Unreadable: "unreadable", Refused: "refused", SourceError: "unavailable"}
-        result = next(name for kind, name in kinds.items() if isinstance(error, kind))
-        self._metrics.requests["throttled" if error.status == 429 else result].inc()
 
 
 def _trouble_of(log: TrackedLog, error: SourceError, *, owed: bool) -> Trouble | None:
@@ -230,4 +192,5 @@ def _trouble_of(log: TrackedLog, error: SourceError, *, owed: bool) -> Trouble |
     if gone and not owed:
         return None  # All that it ever announced is stored.
     summary, _, detail = str(error).partition(": ")
-    return Trouble("error", f"cannot be read after {log.stored} ({summary})", detail, certain=False)
+    summary = f"cannot be read after {log.stored} ({summary})"
+    return Trouble("error", summary, detail, certain=isinstance(error, Unavailable))

@@ -1,5 +1,6 @@
 """Notices on their way to the store. The reader that fills this never waits."""
 
+import re
 import time
 from collections.abc import Callable, Coroutine
 from itertools import islice
@@ -14,6 +15,7 @@ from followd.text import printable
 
 LONGEST_ADDRESS = 2400
 """In bytes: what a Postgres index can hold."""
+_SUCCESSOR = re.compile(r"#\d+$")
 _NOTICES_A_WRITE = 500
 
 
@@ -56,10 +58,9 @@ class Inbox:
 
     def announce(self, notice: Notice) -> None:
         address = notice.address
-        if not address.isprintable():
-            self.malformed()
-            return
-        if len(address.encode()) > LONGEST_ADDRESS:
+        # An id that ends like `#2` could collide with that of a rewound log's successor.
+        too_long = len(address.encode()) > LONGEST_ADDRESS
+        if too_long or not address.isprintable() or _SUCCESSOR.search(address):
             self._refuse(address)
             return
         self._metrics.notices.inc()
@@ -74,7 +75,7 @@ class Inbox:
         self._metrics.malformed_notices.inc()
         if (shown := printable(address, 200)) not in self._refused:
             self._refused.add(shown)
-            remedy = f"a log's id may have {LONGEST_ADDRESS} bytes; give it a shorter name"
+            remedy = f"an id must be printable, within {LONGEST_ADDRESS} bytes, and not end in #N"
             log.error("log_not_followed", log_id=shown, remedy=remedy)
 
     def mark(self, watermark: str) -> None:

@@ -40,6 +40,7 @@ class Scheduler:
         self._delayed: list[tuple[float, int, TrackedLog]] = []
         self._checks: set[TrackedLog] = set()
         """Logs whose Interactions are being read beside their stream."""
+        self._checks_after = -math.inf
         self._order = count()
         self._since_backfill = self._since_in_turn = 0
 
@@ -62,7 +63,7 @@ class Scheduler:
             if log in self._backfill:
                 del self._backfill[log]
                 log.state = State.IDLE
-        if log.state is State.IDLE or (log.state is State.DELAYED and not log.failures):
+        if log.state is State.IDLE or (log.state is State.DELAYED and not log.ailing):
             self._settle(log, now)
 
     def streamed(self, log: TrackedLog, is_news: bool, now: float) -> None:
@@ -77,6 +78,14 @@ class Scheduler:
             del self.logs[log.key]
             for queue in (self._live, self._backfill, self._idle):
                 queue.pop(log, None)
+
+    def rest_checks(self, until: float, now: float) -> None:
+        """Read no log's Interactions before then."""
+        self._checks_after = until
+        for queue in (self._live, self._backfill):
+            for log in [log for log in queue if not log.behind]:
+                del queue[log]
+                self._settle(log, now)
 
     def finish(self, job: Job, now: float, retry_after: float = 0) -> None:
         log = job.log
@@ -149,7 +158,7 @@ class Scheduler:
 
     def _check_of_a_stream(self, now: float) -> Job | None:
         for log in self.borrowing.holders:
-            due = log.check_due and now >= log.check_after and not log.behind
+            due = log.check_due and now >= self._check_time(log) and not log.behind
             if due and log not in self._checks:
                 self._checks.add(log)
                 return Job("check", log)
@@ -169,7 +178,7 @@ class Scheduler:
         """Put a log that is not being fetched where it belongs."""
         self._idle.pop(log, None)
         check = log.check_due and log not in self._checks
-        if log.behind or (check and now >= log.check_after):
+        if log.behind or (check and now >= self._check_time(log)):
             log.state, log.since = State.WAITING, now
             queue = self._live if log.live else self._backfill
             queue[log] = None
@@ -178,12 +187,15 @@ class Scheduler:
             if resume and not (log.live and log.behind):
                 queue.move_to_end(log, last=False)
         elif check:
-            self._delay(log, log.check_after)
+            self._delay(log, self._check_time(log))
         elif log.live or log in self._checks:
             log.state, log.since = State.IDLE, now
             self._idle[log] = None
         else:
             self.forget(log)
+
+    def _check_time(self, log: TrackedLog) -> float:
+        return max(log.check_after, self._checks_after)
 
     def _delay(self, log: TrackedLog, until: float) -> None:
         if (log.state, log.since) != (State.DELAYED, until):

@@ -34,7 +34,9 @@ class Survey:
         watching.add_done_callback(lambda _: self._changed.ring())
         try:
             await self._until_swept(source, watching)
-            await asyncio.sleep(_STRAGGLERS)
+            seen = -1
+            while seen < (seen := len(self.heads)):  # The sweep may come in several batches.
+                await asyncio.sleep(_STRAGGLERS)
         finally:
             watching.cancel()
             await asyncio.wait([watching])
@@ -46,7 +48,7 @@ class Survey:
             if self._errors and (
                 len(self._errors) >= _TRIES or self._errors[-1].status in (401, 403)
             ):
-                raise FollowdError(f"{source.name} cannot be read: {self._errors[-1]}")
+                raise FollowdError(f"no sweep of {source.name} is possible: {self._errors[-1]}")
             # Nothing marks the end of a sweep that has no notices.
             empty = self._connected and not (self.heads or self._known)
             try:

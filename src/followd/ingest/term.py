@@ -90,7 +90,7 @@ class Term:
             logger.info("source_connected", source=self._source.name)
         if error and error.status in (429, 503) and self.borrowing.holders:
             self.borrowing.refused(time.monotonic())  # Make room for the notice stream.
-        if (connected, error is None) != (self.connected, self.error is None) or error:
+        if (connected, error) != (self.connected, self.error):
             self._may_start.ring()
         self.connected = self.borrowing.allowed = connected
         self.error = error
@@ -102,13 +102,14 @@ class Term:
     def _start_jobs(self, tasks: asyncio.TaskGroup) -> float:
         """Returns the seconds until there may be more to start."""
         now = time.monotonic()
-        locked_out = self.error is not None and self.error.status in (401, 403)
-        holders = [log for log in self.borrowing.holders if not log.storing] if locked_out else None
-        for log in holders or self._scheduler.streams_to_give_back(now):
-            self._streams[log].cancel()
-        if locked_out:
+        if self.error and self.error.status in (401, 403):
+            for log in self.borrowing.holders:
+                if not log.storing:
+                    self._streams[log].cancel()
             return 1
-        room = min(max(_PAGE_MEMORY // self._fetcher.page_bytes, 2), _MOST_PAGES)
+        for log in self._scheduler.streams_to_give_back(now):
+            self._streams[log].cancel()
+        room = min(max(_PAGE_MEMORY // self._fetcher.requests.page_bytes, 2), _MOST_PAGES)
         room = min(room, self.writer.unstored + _MOST_REQUESTS)
         while self._fetching < room and (job := self._scheduler.next_job(now)):
             replaced = self._streams[job.replaces] if job.replaces else None

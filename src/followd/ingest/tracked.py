@@ -37,6 +37,8 @@ class TrackedLog:
     storing: bool = False
     """A write of it is queued or in flight, so its stream must not be taken away."""
     failures: int = 0
+    outages: int = 0
+    """Requests in a row that failed for the source's sake, not this log's."""
     stale: bool = False
     """The store knows better: forget this, and read its row again."""
 
@@ -57,6 +59,10 @@ class TrackedLog:
     @property
     def busy(self) -> bool:
         return self.state in (State.FETCHING, State.STREAMING)
+
+    @property
+    def ailing(self) -> bool:
+        return bool(self.failures or self.outages)
 
     @property
     def behind(self) -> bool:

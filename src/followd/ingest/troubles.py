@@ -8,7 +8,7 @@ from followd.ingest.continuity import Trouble
 from followd.ingest.tracked import TrackedLog
 from followd.observe.logs import log as logger
 from followd.sources.source import Page, Source, Unreadable
-from followd.store.logs import Logs
+from followd.store.logs import NOTHING_THERE, Logs
 
 _TRIES = 5
 
@@ -31,7 +31,8 @@ class Troubles:
             await self._begin_anew(log)
         elif accepted:
             to = log.head if trouble.resume_after is None else trouble.resume_after
-            await self._logs.jump(log.key, log.stored, to, trouble.reason)
+            last_id = NOTHING_THERE if trouble.kind == "missing" else None
+            await self._logs.jump(log.key, log.stored, to, last_id, trouble.reason)
             logger.warning("gap_accepted", log_id=log.address, first=log.stored + 1, last=to)
         else:
             await self._logs.set_aside(log.key, log.stored, trouble.reason)

@@ -81,6 +81,8 @@ class Credential:
 
 
 def _checked(name: str, token: object) -> str:
+    if isinstance(token, str) and not token.strip():
+        raise Unavailable(f"{name} gives an empty token; put the token there")
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token := token.strip())):
         raise Unavailable(f"{name} must give the token alone: one word of printable ASCII")
     keep_secret(token)

@@ -59,15 +59,12 @@ decode_any: Callable[[bytes], Any] = msgspec.json.Decoder(float_hook=_storable_f
 
 
 def split(body: bytes) -> tuple[list[bytes], dict[str, msgspec.Raw]]:
-    """The items of a reply's one top-level array, each exactly as sent, and its other fields."""
+    """The items of a reply's top-level array, each exactly as sent, and its other fields."""
     clean = scrub(body)
     try:
         top = _split_object(clean)
         fields = top if isinstance(top, dict) else {}
-        arrays = [key for key, value in fields.items() if memoryview(value)[0] == ord("[")]
-        if isinstance(top, dict) and len(arrays) != 1:
-            raise Unreadable(f"it has {len(arrays)} top-level arrays instead of one")
-        array = bytes(fields.pop(arrays[0])) if fields else clean
+        array = clean if isinstance(top, list) else bytes(fields.pop(_key_of_items(fields)))
         items = [bytes(item) for item in _split_array(array)]
     except JSON_ERRORS as error:
         raise Unreadable(_reason(error)) from None
@@ -78,6 +75,19 @@ def split(body: bytes) -> tuple[list[bytes], dict[str, msgspec.Raw]]:
             offset = start + len(item)
             items[index] = body[start:offset]
     return items, fields
+
+
+def _key_of_items(fields: dict[str, msgspec.Raw]) -> str:
+    arrays = [key for key, value in fields.items() if memoryview(value)[0] == ord("[")]
+    if len(arrays) > 1:  # A newer server may have added one, of warnings say.
+        firsts = {key: b"".join(_split_array(fields[key])[:1]) for key in arrays}
+        with_ids = [
+            key for key, item in firsts.items() if item[:1] == b"{" and "id" in _split_object(item)
+        ]
+        arrays = with_ids or [key for key, item in firsts.items() if not item][:1]
+    if len(arrays) != 1:
+        raise Unreadable("it is not clear which top-level array holds its items, if any")
+    return arrays[0]
 
 
 def read_page(

@@ -1,5 +1,6 @@
 """Requests and streams, with each way of failing turned into a `SourceError`."""
 
+import asyncio
 import random
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -37,13 +38,27 @@ def segment(text: str) -> str:
     return text.replace(".", "%2E") if text in (".", "..") else quote(text, safe="")
 
 
+async def _read(response: aiohttp.ClientResponse, silence: float) -> bytes:
+    """The body's next chunk, or nothing at its end.
+
+    After broken chunk framing aiohttp drops its own timeout, and then hangs or raises RuntimeError.
+    """
+    try:
+        if chunk := response.content.read_nowait():
+            return chunk
+        async with asyncio.timeout(silence):
+            return b"" if response.content.at_eof() else await response.content.readany()
+    except RuntimeError:
+        raise ConnectionResetError from None
+
+
 class MessageStream:
     """The messages of an open stream, as many at a time as have arrived."""
 
-    def __init__(self, response: aiohttp.ClientResponse, max_message: int, spread: float) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, max_message: int, timing: Timing) -> None:
         self._response = response
         self._parser = Parser(max_message)
-        self._spread = spread
+        self._timing = timing
         self._fell_silent = False
 
     async def __aiter__(self) -> AsyncIterator[list[Message]]:
@@ -53,7 +68,7 @@ class MessageStream:
 
     async def _read(self) -> bytes:
         try:
-            return await self._response.content.readany()
+            return await _read(self._response, self._timing.silence)
         except _NETWORK_ERRORS as error:
             self._fell_silent = isinstance(error, TimeoutError)
             return b""
@@ -62,7 +77,7 @@ class MessageStream:
     def reopen_after(self) -> float:
         if self._parser.retry is not None:
             return min(max(self._parser.retry, _SHORTEST_RETRY), _LONGEST_RETRY)
-        return 0.0 if self._fell_silent else random.uniform(0, self._spread)
+        return 0.0 if self._fell_silent else random.uniform(0, self._timing.reconnect_spread)
 
 
 class Api:
@@ -101,7 +116,7 @@ class Api:
         chunks, size = [], 0
         async with self._open(method, path, headers, json, streaming=False) as response:
             try:
-                while chunk := await response.content.readany():
+                while chunk := await _read(response, self._timing.silence):
                     chunks.append(chunk)
                     if (size := size + len(chunk)) > MAX_REPLY_BYTES:
                         raise TooLarge(f"it is larger than {MAX_EVENT_BYTES >> 20} MiB")
@@ -121,7 +136,7 @@ class Api:
                     f"{printable(response.content_type)} came instead of an event stream; "
                     "check the API's URL and proxy"
                 )
-            yield MessageStream(response, max_message, self._timing.reconnect_spread)
+            yield MessageStream(response, max_message, self._timing)
 
     @asynccontextmanager
     async def _open(
@@ -150,7 +165,7 @@ class Api:
 
     async def _failure(self, response: aiohttp.ClientResponse) -> SourceError:
         try:
-            body = (await response.content.read(2048)).decode(errors="replace")
+            body = (await _read(response, self._timing.silence))[:2048].decode(errors="replace")
         except _NETWORK_ERRORS:
             body = ""
         status = response.status

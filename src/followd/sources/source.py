@@ -11,6 +11,9 @@ from followd.event import Notice, Record
 class SourceError(FollowdError):
     """A request that gave no usable answer."""
 
+    result = "unavailable"
+    """Its label in the metrics."""
+
     def __init__(
         self, message: str, status: int | None = None, retry_after: float | None = None
     ) -> None:
@@ -26,6 +29,8 @@ class Unavailable(SourceError):
 class Refused(SourceError):
     """The source answered, and refused this one thing."""
 
+    result = "refused"
+
     @property
     def gone(self) -> bool:
         return self.status in (403, 404, 410)
@@ -33,6 +38,8 @@ class Refused(SourceError):
 
 class Unreadable(SourceError):
     """The reply cannot be parsed. Asking for less may help."""
+
+    result = "unreadable"
 
 
 class TooLarge(Unreadable):

@@ -14,6 +14,9 @@ from followd.store.database import Database
 PAGE_BYTES = 256 * 1024
 """Dispatch reads whole pages, so a larger fetch is stored as several."""
 
+NOTHING_THERE = ""
+"""The `last_id` of a log that went past Events which the source did not show. If it ever shows
+one there, it has lost them and is using their numbers again."""
 LOGS_A_STORE = 1000
 """Their tokens must fit the 8,000 bytes of one NOTIFY."""
 
@@ -228,13 +231,13 @@ class Logs:
             reason,
         )
 
-    async def jump(self, log: int, stored: int, to: int, reason: str) -> None:
+    async def jump(self, log: int, stored: int, to: int, last_id: str | None, reason: str) -> None:
         """Go on after `to`, on record, without the Events up to it."""
         await self._db.fetch(
             """
             WITH jumped AS (
                 UPDATE followd.logs SET
-                    stored = $3, head = greatest(head, $3), last_id = NULL, accepted = false,
+                    stored = $3, head = greatest(head, $3), last_id = $5, accepted = false,
                     doubted = false, trouble = NULL, troubled_since = NULL, retry_at = NULL
                 WHERE key = $1 AND stored = $2 AND state = 'open' RETURNING key)
             INSERT INTO followd.omissions (log, kind, after, upto, reason)
@@ -244,6 +247,7 @@ class Logs:
             stored,
             to,
             reason,
+            last_id,
         )
 
     async def restart(self, log: int, stored: int, shared: int, last_id: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """The notice stream: watermarks, sweeps and reconnecting."""
 
 import asyncio
+import math
 import time
 from datetime import datetime
 from typing import NoReturn
@@ -16,32 +17,52 @@ from followd.sources.wamp import wire
 _MAX_NOTICE_BYTES = 4 * 2**20
 _RECENT = 120.0
 """A Session that is re-announced counts as live if it moved within this many seconds."""
+_LATER_BATCHES = 2.0
+"""For this long after its first batch, a re-announcement may still be going on."""
+_SHORT_LIVED = 0.25
+_PROMPT_TRIES = 2
 
 
 class NoticeReader:
     def __init__(self, api: Api, feed: Feed) -> None:
         self._api = api
         self._feed = feed
-        self._spoiled_sweeps = 0
+        self._sweeps_tried = 0
         self._next_sweep = 0.0
 
     async def run(self) -> NoReturn:
-        failures = 0
+        failures = short_lived = 0
         while True:
-            sweeping = self._feed.watermark is None or self._feed.sweep_due
+            sweeping = self._begin_sweep()
             # Never Last-Event-ID, which would override the `after=0` of a sweep.
             path = f"/v1/sessions/stream?after={0 if sweeping else self._feed.watermark}"
             try:
                 async with self._api.stream(path, _MAX_NOTICE_BYTES) as stream:
-                    failures = 0
+                    failures, opened_at = 0, time.monotonic()
                     self._feed.connected()
                     wait = await self._read(stream, _Connection(self._feed, sweeping))
                 self._feed.disconnected(None)
+                short_lived = short_lived + 1 if time.monotonic() - opened_at < _SHORT_LIVED else 0
+                if short_lived > _PROMPT_TRIES:  # Each open costs a request.
+                    wait = max(wait, backoff(short_lived - _PROMPT_TRIES, first=0.25, cap=5))
             except SourceError as error:
                 failures += 1
                 self._feed.disconnected(_with_remedy(error))
                 wait = max(error.retry_after or 0, backoff(failures, first=1, cap=15))
             await asyncio.sleep(wait)
+
+    def _begin_sweep(self) -> bool:
+        """Sweeps that keep failing, or keep being needed, are spaced out. Following goes on."""
+        if self._feed.watermark is not None and not self._may_sweep():
+            return False
+        now = time.monotonic()
+        self._sweeps_tried = 1 if now > self._next_sweep + 3600 else self._sweeps_tried + 1
+        spacing = backoff(self._sweeps_tried - _PROMPT_TRIES, first=10, cap=3600)
+        self._next_sweep = now + (spacing if self._sweeps_tried > _PROMPT_TRIES else 0)
+        return True
+
+    def _may_sweep(self) -> bool:
+        return self._feed.sweep_due and time.monotonic() >= self._next_sweep
 
     async def _read(self, stream: MessageStream, connection: "_Connection") -> float:
         """Read until the stream ends or a sweep is due. Returns the wait before the next."""
@@ -49,22 +70,11 @@ class NoticeReader:
             async for messages in stream:
                 for message in messages:
                     connection.take(message)
-                if self._time_to_sweep(connection):
+                if not connection.sweeping and self._may_sweep():
                     return 0
         except TooLarge:
             self._feed.malformed()
         return stream.reopen_after
-
-    def _time_to_sweep(self, connection: "_Connection") -> bool:
-        if connection.mid_sweep or not self._feed.sweep_due:
-            return False
-        now = time.monotonic()
-        if now < self._next_sweep or (connection.sweeping and not connection.spoiled):
-            return False
-        # A Cloud that keeps sending what we cannot read must not be swept without pause.
-        self._spoiled_sweeps = self._spoiled_sweeps + 1 if connection.spoiled else 0
-        self._next_sweep = now + backoff(self._spoiled_sweeps, first=10, cap=3600)
-        return True
 
 
 class _Connection:
@@ -72,18 +82,16 @@ class _Connection:
 
     def __init__(self, feed: Feed, sweeping: bool) -> None:
         self.sweeping = sweeping
-        self.mid_sweep = False
-        self.spoiled = False
         self._feed = feed
         self._opening = True
-        self._reannouncing = True
+        self._spoiled = False
         self._opened_at = time.time()
+        self._live_from = math.inf
 
     def take(self, message: Message) -> None:
         watermark = message.id.decode() if message.id and _is_watermark(message.id) else None
         opening, self._opening = self._opening, False
         if message.data:
-            self.mid_sweep = self.sweeping
             self._announce(message.data)
         elif opening:
             # This id may be ahead of the re-announcement that follows, so it is never saved.
@@ -92,27 +100,26 @@ class _Connection:
             return
         if watermark:
             self._feed.mark(watermark)
-            if self.sweeping and not self.spoiled:
+            if self.sweeping and not self._spoiled:
                 self._feed.swept()
-            self.sweeping = self.mid_sweep = self._reannouncing = False
+            self.sweeping = False
+            self._live_from = min(self._live_from, time.monotonic() + _LATER_BATCHES)
 
     def _announce(self, text: bytes) -> None:
         try:
             change = wire.notice(text)
         except JSON_ERRORS:
-            self.spoiled = True
+            self._spoiled = True
             self._feed.malformed()
             return
         if change:
             session, head, moved_at = change
-            live = self._is_live(moved_at)
+            live = not self.sweeping and self._is_news(moved_at)
             self._feed.announce(Notice(session, head, moved_at, live, exact=self.sweeping))
 
-    def _is_live(self, moved_at: datetime | None) -> bool:
-        if self.sweeping:
-            return False
+    def _is_news(self, moved_at: datetime | None) -> bool:
         recent = moved_at is None or moved_at.timestamp() > self._opened_at - _RECENT
-        return recent or not self._reannouncing
+        return recent or time.monotonic() >= self._live_from
 
 
 def _is_watermark(id: bytes) -> bool:

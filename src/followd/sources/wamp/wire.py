@@ -1,9 +1,9 @@
 """The Cloud's JSON and headers."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import http_sf
 import msgspec
@@ -39,7 +39,7 @@ class _Notice(msgspec.Struct):
 
 
 class _Change(msgspec.Struct, rename="camel"):
-    session_id: Name
+    session_id: Annotated[str, msgspec.Meta(min_length=1)]
     last_event_sequence: SequenceNumber
 
 
@@ -82,8 +82,8 @@ def notice(text: bytes) -> tuple[str, int, datetime | None] | None:
         return None
     change = msgspec.convert(message.data, _Change)
     try:
-        time: datetime | None = msgspec.convert(message.timestamp, Time)
-    except msgspec.ValidationError:
+        time: datetime | None = msgspec.convert(message.timestamp, Time).astimezone(UTC)
+    except (msgspec.ValidationError, OverflowError):
         time = None  # It only orders the work.
     return change.session_id, change.last_event_sequence, time
 
