@@ -215,3 +215,46 @@ async def test_a_stuck_handler_holds_back_neither_ingest_nor_another(cloud, db, 
     for count in range(2, 6):
         cloud.append("s")
         assert await db.effects(count) == {"s": upto(count)}
+
+
+async def test_a_hang_met_while_narrowing_does_not_hold_the_group(cloud, db, follow):
+    app = App()
+    for count, log in enumerate(["raises", "hangs", "fine", "also fine"], 1):
+        cloud.append(log)
+        if count == 1:
+            await follow(App())
+        await db.stored(count)
+
+    async def handle(event, tx):
+        if event.log_id == "raises":
+            raise ValueError
+        if event.log_id == "hangs":
+            await asyncio.Event().wait()
+        await record(event, tx)
+
+    declare(app, "batch_handler", handle, timeout=600)
+    await follow(app)
+    assert await db.effects(2) == {"fine": [1], "also fine": [1]}
+
+
+async def test_many_blocked_logs_neither_hide_a_free_one_nor_stay_locked(cloud, db, follow):
+    app, release = App(), asyncio.Event()
+    blocked = cloud.fill(500, 1)
+
+    @app.handler("first", types="wamp.*")
+    async def first(event, tx):
+        await release.wait()
+
+    @app.handler("effects", after="first", timeout=600)
+    async def second(event, tx):
+        if event.log_id == "hangs":
+            await asyncio.Event().wait()
+        await record(event, tx)
+
+    await follow(app)
+    await db.stored(500)
+    cloud.append("hangs", "unwanted")
+    cloud.append("free", "unwanted")
+    assert await db.effects(1) == {"free": [1]}
+    release.set()
+    assert await db.effects(501) == {log: [1] for log in [*blocked, "free"]}

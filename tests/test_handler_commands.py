@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from followd import App, RetryAfter
+from followd import App, FollowdError, RetryAfter
 from followd.store import handlers
 from followd.testing import Limits
 from tests.support.database import record, upto
@@ -100,7 +100,7 @@ async def test_pause_waits_for_open_transactions_and_resume_goes_on(cloud, db, f
 
     grow(cloud, 2)
     await db.stored(3)
-    waited = await cli("wait", "effects", "--timeout", "0.3")
+    waited = await cli("wait", "effects", "--timeout", "300ms")
     assert (waited.status, "it is paused" in waited.err) == (1, True)
     assert await db.effects() == {"session-1": [1]}
     assert "resumed" in (await cli("resume", "effects")).out
@@ -190,3 +190,34 @@ async def test_a_handler_that_another_follows_cannot_be_dropped(cloud, follow, a
     await follow(app)
     result = await cli("drop-handler", "effects")
     assert (result.status, "'later' runs after 'effects'" in result.err) == (1, True)
+    assert "cannot be dropped" in (await cli("drop-handler", "followd.runs")).err
+
+
+async def test_running_after_a_dropped_handler_is_refused(cloud, follow, app, store):
+    await (await follow(app)).stop()
+    await handlers.drop(store, "effects")
+    app.handler("later", after="effects")(record)
+    with pytest.raises(FollowdError, match="'effects', which was dropped"):
+        await follow(app)
+
+
+async def test_a_listeners_long_reset_does_not_stop_ingest(cloud, db, follow, store):
+    app, all_called, resetting = App(), asyncio.Barrier(13), asyncio.Event()
+
+    @app.listener("tell")
+    async def tell(event):
+        if not resetting.is_set():
+            await all_called.wait()
+            await resetting.wait()
+
+    async def reset(tx):
+        resetting.set()
+        for count in range(13, 16):
+            cloud.append(f"s{count}")
+            await db.stored(count)
+
+    for number in range(12):
+        cloud.append(f"s{number}")
+    await follow(app)
+    await all_called.wait()
+    assert await handlers.replay(store, app.handlers["tell"], reset) == 15

@@ -218,7 +218,7 @@ async def test_going_silent_during_registration(cloud, db, launch, proxy):
 async def test_a_silent_host_does_not_hide_the_next_in_the_url(
     cloud, db, dsn, follow, app, proxy, monkeypatch
 ):
-    monkeypatch.setattr("followd.store.database.CONNECT_TIMEOUT", 1)
+    monkeypatch.setattr("followd.store.connecting.CONNECT_TIMEOUT", 1)
     both = moved_to(dsn, proxy.address, address_of(dsn))
     first = await follow(app, FOLLOWD_DATABASE_URL=both, FOLLOWD_LEASE=SHORT_LEASE)
     proxy.silence()

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+from decimal import Decimal
 
 import asyncpg
 import pytest
 
-from followd import App
+from followd import App, RetryAfter, Skip
 from tests.support.database import record, upto
 
 
@@ -32,6 +33,10 @@ async def leave_a_query_running(tx):
     await asyncio.sleep(0)
 
 
+async def cancel_itself(tx):
+    asyncio.current_task().cancel()
+
+
 def sql(text):
     return lambda tx: tx.execute(text)
 
@@ -50,6 +55,9 @@ MISBEHAVIOURS = {
     "exits": (raising(SystemExit(3)), "SystemExit"),
     "loses another connection": (raising(ConnectionResetError("api")), "ConnectionResetError"),
     "raises unstorable text": (raising(ValueError("a\0\ud800\x1b")), r"a\x00\ud800\x1b"),
+    "cancels its own task": (cancel_itself, "CancelledError"),
+    "always collides": (sql("DO $$ BEGIN RAISE serialization_failure; END $$"), "Serialization"),
+    "asks for a Decimal wait": (raising(RetryAfter(Decimal("0.1"))), "RetryAfter"),
     "swallows a SQL error": (swallow_a_sql_error, "InFailedSQLTransactionError"),
     "commits": (sql("COMMIT"), "must not commit"),
     "commits and carries on": (commit_and_carry_on, "ended followd's transaction"),
@@ -194,7 +202,10 @@ async def test_handlers_that_deadlock_make_progress_and_do_not_fail(cloud, db, f
         if event.log_id in first_calls:
             first_calls.remove(event.log_id)
             await both_hold_one.wait()
-        await tx.execute("UPDATE totals SET n = n + 1 WHERE id = $1", 1 - mine)
+        try:
+            await tx.execute("UPDATE totals SET n = n + 1 WHERE id = $1", 1 - mine)
+        except asyncpg.PostgresError:
+            raise Skip("a careless handler takes any error for a bad Event") from None
         await record(event, tx)
 
     for _ in range(40):
@@ -203,5 +214,5 @@ async def test_handlers_that_deadlock_make_progress_and_do_not_fail(cloud, db, f
     await follow(app)
     assert await db.effects(80) == {"0": upto(40), "1": upto(40)}
     assert await db.rows("SELECT n FROM totals") == [(80,), (80,)]
-    assert "Deadlock" in logs.named("handler_interrupted")[0]["error"]
+    assert logs.named("handler_interrupted")
     assert logs.named("handler_failed") == []

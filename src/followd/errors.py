@@ -10,7 +10,9 @@ class FollowdError(Exception):
 class Skip(Exception):
     """Raise from a handler to pass over this Event, on record. The call's writes roll back."""
 
-    def __init__(self, reason: str = "skipped by the handler") -> None:
+    reason = "skipped by the handler"
+
+    def __init__(self, reason: str = reason) -> None:
         super().__init__(reason)
         self.reason = str(reason)
 
@@ -18,8 +20,10 @@ class Skip(Exception):
 class RetryAfter(Exception):
     """Raise from a handler to get this Event again after `seconds`. Its log waits meanwhile."""
 
+    seconds = 1.0
+
     def __init__(self, seconds: float) -> None:
         if not 0 <= seconds < math.inf:
             raise ValueError(f"RetryAfter takes a number of seconds from 0 up, not {seconds!r}")
         super().__init__(f"the handler asked to wait {seconds:g} s")
-        self.seconds = seconds
+        self.seconds = float(seconds)

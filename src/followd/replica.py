@@ -59,6 +59,7 @@ class Replica:
         self._outages = outages
         self._beat_now = Bell()
         self._evict_from = 0.0
+        self._outranked: set[str] = set()
 
     def stand_for(self, ingesters: Mapping[str, Ingester]) -> None:
         """From now on take these sources' leases when they are free, and hold no others."""
@@ -81,7 +82,7 @@ class Replica:
                 # What we hold in memory may be ahead of a server that has failed over.
                 self.up = False
                 self._lead({})
-                await self._dispatcher.disable()
+                self._dispatcher.disable()
                 await self._database.forget_connections()
                 await self._outages.sit_out(error)
                 # The others were cut off too. Give them time to show that they are alive.
@@ -116,6 +117,10 @@ class Replica:
         self._outages.end()
         for replica in beat.evicted:
             log.warning("replica_evicted", replica=replica)
+        for name in set(beat.outranked) - self._outranked:
+            remedy = "another replica has a higher `version` of it, or wider `types`"
+            log.warning("handler_idle", handler=name, state="outranked", remedy=remedy)
+        self._outranked = set(beat.outranked)
         self._lead(beat.leads)
         self._dispatcher.enable()
         self._dispatcher.wake(beat.due)

@@ -179,7 +179,9 @@ async def _keep_pruning(database: Database, retention: timedelta) -> NoReturn:
     interval = min(max(retention.total_seconds() / 10, 1), 600)
     await asyncio.sleep(min(interval, 5))
     while True:
-        with suppress(DatabaseUnavailable):
+        try:
             if events := await prune(database, retention):
                 log.info("pruned", events=events)
+        except DatabaseUnavailable as error:
+            log.warning("pruning_interrupted", error=str(error))
         await asyncio.sleep(interval)

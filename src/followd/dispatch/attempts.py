@@ -1,7 +1,6 @@
 """One try at a group: claim it, call the user's function, move the cursors."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -75,12 +74,14 @@ class Attempts:
                 transaction.abandon()
                 raise
             error = calls.error or await self._commit(transaction, group, calls.handled)
-            if error and (calls.left_running or not await _roll_back(transaction)):
-                if transaction.lost or (isinstance(error, OSError) and not calls.error):
+            unanswered = isinstance(error, OSError) and not calls.error
+            if error and (unanswered or calls.given_up or not await _roll_back(transaction)):
+                if unanswered or transaction.lost:
                     error = ConnectionLost()
                 transaction.abandon()
                 await self._database.end_backend(group.backend)
-        in_call = calls.error is not None and self._handler.kind == "handler"
+        singly = self._handler.kind == "handler"
+        in_call = singly and calls.error is not None and calls.handled < len(group.events)
         return Attempt(group, calls.handled, calls.seconds, error, in_call)
 
     async def _commit(
@@ -118,14 +119,11 @@ async def _roll_back(transaction: HandlerTransaction) -> bool:
     return True
 
 
-def is_collision(error: BaseException) -> bool:
-    """A deadlock or the like, also inside another library's exception."""
-    kinds = (asyncpg.TransactionRollbackError, asyncpg.InvalidCachedStatementError)
-    return any(isinstance(cause, kinds) for cause in _causes(error))
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):
-        if error is not None:
-            yield error
-            error = error.__cause__
+def is_collision(error: BaseException | None, depth: int = 8) -> bool:
+    """A deadlock or the like, also behind whatever the handler raised on meeting it."""
+    if error is None or not depth:
+        return False
+    if isinstance(error, asyncpg.TransactionRollbackError | asyncpg.InvalidCachedStatementError):
+        return True
+    grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return any(is_collision(e, depth - 1) for e in (error.__cause__ or error.__context__, *grouped))

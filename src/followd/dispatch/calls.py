@@ -29,7 +29,7 @@ class Calls:
         self._events = events
         self._extra = extra
         self._call_started = time.monotonic()
-        self._given_up = False
+        self.given_up = False
 
     async def run(self, patience: float, may_linger: Callable[[], bool]) -> None:
         """A call that outlasts `patience` is given up, unless it may linger until its timeout."""
@@ -48,15 +48,11 @@ class Calls:
                     self.error = CallHung() if patience < timeout else CallTimedOut(timeout)
                     break
         finally:
-            self._given_up = not task.done()
+            self.given_up = not task.done()
             task.cancel()  # Not awaited: a handler may swallow it.
             self.seconds = time.monotonic() - started
         if task.cancelled():
             self.error = asyncio.CancelledError()
-
-    @property
-    def left_running(self) -> bool:
-        return self._given_up
 
     async def _call_all(self) -> None:
         function, extra = self._handler.function, self._extra
@@ -69,12 +65,12 @@ class Calls:
             enough_at = self._call_started + TIME_SLICE
             for event in self._events:
                 await function(event, *extra)
-                if self._given_up:
+                if self.given_up:
                     return
                 self.handled += 1
                 self._call_started = now = time.monotonic()
                 if now > enough_at:
                     return
         except BaseException as error:  # Even CancelledError or SystemExit is this Event's failure.
-            if not self._given_up:
+            if not self.given_up:
                 self.error = error

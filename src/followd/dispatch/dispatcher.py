@@ -61,11 +61,9 @@ class Dispatcher:
         for runner in self._runners:
             runner.enabled = not self._stopping
 
-    async def disable(self) -> None:
-        """Claim nothing more, and trust no open connection: Postgres is away."""
+    def disable(self) -> None:
         for runner in self._runners:
             runner.enabled = False
-            await runner.pool.forget_connections()
 
     def wake(self, handlers: Iterable[int]) -> None:
         for key in handlers:
@@ -81,8 +79,7 @@ class Dispatcher:
     async def drain(self, seconds: float) -> None:
         """Let open transactions finish for that long, then roll back the rest."""
         self._stopping = True
-        for runner in self._runners:
-            runner.enabled = False
+        self.disable()
         if workers := self._workers():
             await asyncio.wait(workers, timeout=seconds)
             for task in workers:
@@ -90,8 +87,7 @@ class Dispatcher:
             await asyncio.wait(workers)
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.enabled = False
+        self.disable()
         for runner in self._registered.values():
             runner.pool.close()
 

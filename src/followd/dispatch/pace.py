@@ -48,6 +48,9 @@ class Pace:
         if events > 1:
             self._size = max(1, min(self._size, events) // 2)
 
+    def widen(self) -> None:
+        self._serial_until = self._single_until = -math.inf
+
     def deadlocked(self, now: float) -> None:
         """First stop racing ourselves; if that is not enough, hold one Event's locks at a time."""
         if now < self._serial_until:

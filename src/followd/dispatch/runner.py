@@ -45,20 +45,20 @@ class Runner:
         self._on_progress = on_progress
         self._wanted = self._claiming = False
         self._setbacks = 0
-        pace, cursors = Pace(handler), Cursors(database, handler)
+        pace, cursors = Pace(handler), Cursors(database, handler, self.wake)
         self._slots = Slots(handler, pace)
         self._shared = Shared(
-            handler,
-            Attempts(handler, database, pool, cursors),
-            cursors,
-            pace,
-            self._slots,
-            metrics,
-            watchdog,
-            retry_cap,
-            self._wake_in,
-            lambda: not self.enabled,
-            on_failure,
+            handler=handler,
+            attempts=Attempts(handler, database, pool, cursors),
+            cursors=cursors,
+            pace=pace,
+            slots=self._slots,
+            metrics=metrics,
+            watchdog=watchdog,
+            retry_cap=retry_cap,
+            wake_in=self._wake_in,
+            is_stopping=lambda: not self.enabled,
+            on_failure=on_failure,
         )
 
     def wake(self) -> None:

@@ -1,5 +1,6 @@
 """Settling one claim: committing it, or narrowing its failure down to one Event."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from followd.observe.health import Watchdog
 from followd.observe.logs import log
 from followd.observe.metrics import HandlerMetrics
 from followd.store.cursors import Cursor, Cursors, Scope
+from followd.store.database import outages
 from followd.text import explain, locate, printable
 
 _STRIKES = 8
@@ -72,14 +74,16 @@ class Worker:
 
     def may_linger(self, group: Group, handled: int) -> bool:
         """Only a call that holds up nothing but its own log."""
-        alone = len(group.logs) == 1 and handled == 0
+        alone = len(self._held) == 1 and handled == 0
         bisecting = self._narrowing and len(group.events) > 1
         return alone and not bisecting and self._shared.slots.take_slow_slot(group)
 
     async def _settle(self, scope: Scope) -> bool:
         shared = self._shared
+        # A listener waits out an outage to record its call, and a restart would repeat that call.
+        allowance = math.inf if shared.handler.kind == "listener" else shared.handler.timeout
         try:
-            with shared.watchdog.watch(f"handler {shared.handler.name}", shared.handler.timeout):
+            with shared.watchdog.watch(f"handler {shared.handler.name}", allowance):
                 attempt = await shared.attempts.make(scope, self)
         finally:
             shared.slots.slow -= self._held
@@ -132,7 +136,8 @@ class Worker:
         elif called:
             await self._settle_parts(group, 0, called // 2, called)
         else:
-            raise error  # No call was made, so it is no Event's doing.
+            with outages():
+                raise error  # No call was made, so it is no Event's doing.
 
     async def _settle_parts(self, group: Group, *cuts: int) -> None:
         for start, end in pairwise(cuts):
@@ -157,7 +162,7 @@ class Worker:
         shared, group = self._shared, attempt.group
         shared.metrics.interruptions.inc()
         log.debug("handler_interrupted", handler=shared.handler.name, error=locate(error))
-        if not isinstance(error, ConnectionLost):
+        if not (isinstance(error, ConnectionLost) or group.attempts):
             shared.pace.deadlocked(time.monotonic())
         if len(group.events) == 1:
             cursor = group.cursor_of(0)
@@ -165,20 +170,21 @@ class Worker:
                 shared.strikes.clear()
             shared.strikes[cursor] += 1
             if shared.strikes[cursor] >= _STRIKES:
-                await self._blame(group, error)
+                shared.pace.widen()
+                await self._blame(group, error, may_skip=False)
 
-    async def _blame(self, group: Group, error: BaseException) -> None:
+    async def _blame(self, group: Group, error: BaseException, *, may_skip: bool = True) -> None:
         """Record, in a new transaction, what became of the group's first Event."""
         shared, event, cursor = self._shared, group.events[0], group.cursor_of(0)
         about = {"handler": shared.handler.name, "log_id": event.log_id, "sequence": event.sequence}
-        if isinstance(error, Skip):
-            if await shared.cursors.skip(cursor, event.sequence, printable(error.reason)):
+        if may_skip and isinstance(error, Skip):
+            if await shared.cursors.skip(cursor, event.sequence, printable(str(error.reason))):
                 shared.metrics.skips.inc()
                 log.info("event_skipped", **about)
             return
         attempts = group.attempts + 1
         if isinstance(error, RetryAfter):
-            wait = min(max(error.seconds, _SHORTEST_WAIT), _LONGEST_WAIT)
+            wait = min(max(float(error.seconds), _SHORTEST_WAIT), _LONGEST_WAIT)
         else:
             wait = backoff(attempts, first=0.5, cap=shared.retry_cap)
         slow = isinstance(error, CallTimedOut)
@@ -186,11 +192,12 @@ class Worker:
             shared.metrics.failures.inc()
             shared.wake_in(wait)
             shared.on_failure(error)
-            # Not the error's message, which may quote the Event; `followd status` shows that.
+            # Not the error's message, which may quote the Event.
             log.warning(
                 "handler_failed",
                 **about,
                 attempts=attempts,
                 retry_in=round(wait, 2),
                 error=locate(error),
+                remedy="`followd status` has the message",
             )

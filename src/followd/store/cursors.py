@@ -1,6 +1,7 @@
 """What dispatch reads and writes: claims, cursors and failures."""
 
-from collections.abc import Collection, Sequence
+import asyncio
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -51,10 +52,13 @@ class Cursor(NamedTuple):
 class Cursors:
     """The cursors of one handler."""
 
-    def __init__(self, database: Database, handler: Handler) -> None:
+    def __init__(self, database: Database, handler: Handler, ask_again: Callable[[], None]) -> None:
         self._db = database
         self._handler = handler
         self._wants = wants(handler)
+        self._ask_again = ask_again
+        # These writes wait while the handler is being replayed, on a pool that ingest shares.
+        self._turn = asyncio.Semaphore(2)
 
     async def claim(self, queries: Database | Queries, scope: Scope) -> list[ClaimedPage]:
         rows = await queries.fetch(
@@ -72,6 +76,9 @@ class Cursors:
             list(scope.excluding),
             scope.only,
         )
+        if rows and rows[0]["log"] is None:
+            self._ask_again()
+            return []
         return [ClaimedPage(*row) for row in rows]
 
     def advance(self, moves: Sequence[tuple[Cursor, int]]) -> str:
@@ -86,7 +93,7 @@ class Cursors:
 
     async def move(self, cursor: Cursor, to: int) -> None:
         """Move a cursor that no transaction holds, unless someone else has moved it."""
-        await self._db.fetch(
+        await self._write(
             """
             SELECT followd.advance($1, $2, ARRAY[$3::bigint], ARRAY[$4::bigint], ARRAY[$5::bigint])
             WHERE followd.reclaim($1, $2, $3, $4, true) IS NOT NULL
@@ -97,14 +104,15 @@ class Cursors:
         )
 
     async def skip(self, cursor: Cursor, sequence: int, reason: str) -> bool:
-        return await skip(self._db, self._handler.name, cursor, sequence, reason, self._waits)
+        async with self._turn:
+            return await skip(self._db, self._handler.name, cursor, sequence, reason, self._waits)
 
     async def fail(
         self, cursor: Cursor, sequence: int, error: str, wait: float, *, slow: bool
     ) -> bool:
         """Record a failure and set the log back. Returns whether the cursor was still there."""
         return bool(
-            await self._db.value(
+            await self._write(
                 """
                 WITH failed AS (
                     UPDATE followd.cursors SET
@@ -126,7 +134,7 @@ class Cursors:
         )
 
     async def mark_slow(self, log: int) -> None:
-        await self._db.fetch(
+        await self._write(
             """
             UPDATE followd.cursors SET slow = true WHERE log = $2 AND handler = (
                 SELECT handler FROM followd.cursors
@@ -136,6 +144,10 @@ class Cursors:
             self._handler.name,
             log,
         )
+
+    async def _write(self, sql: str, *args: object) -> object:
+        async with self._turn:
+            return await self._db.value(sql, *args)
 
     @property
     def _waits(self) -> bool:

@@ -1,11 +1,8 @@
 """Connections to Postgres, direct or through a pooler."""
 
-import re
-import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime
-from functools import cache, lru_cache
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -13,24 +10,13 @@ import asyncpg
 from asyncpg.connect_utils import SessionAttribute
 
 from followd.errors import FollowdError
-from followd.text import describe
+from followd.store.connecting import CONNECT_TIMEOUT, UNPOOLED_SETTINGS, Hosts, for_pooler
+from followd.text import describe, printable
 
-CONNECT_TIMEOUT = 5.0
 QUERY_TIMEOUT = 30.0
 OLDEST_POSTGRES = 15
 NO_DAWDLING = "SET LOCAL idle_in_transaction_session_timeout = '10s'"
 """Frees the locks of a command that is suspended, which no replica would evict."""
-
-# Both ends give up a connection whose peer has vanished, in about 30 s instead of two hours.
-_KEEPALIVES = (
-    ("TCP_KEEPIDLE", "tcp_keepalives_idle", 15),
-    ("TCP_KEEPINTVL", "tcp_keepalives_interval", 5),
-    ("TCP_KEEPCNT", "tcp_keepalives_count", 3),
-)
-_UNPOOLED_SETTINGS = {
-    "default_transaction_isolation": "read committed",
-    **{setting: str(value) for _, setting, value in _KEEPALIVES},
-}
 
 # Errors that say nothing about the query: the same one can succeed later.
 _PASSING = (
@@ -58,9 +44,10 @@ _REJECTIONS = (
 class DatabaseUnavailable(FollowdError):
     """Postgres could not do this now. Whether a write in flight committed is unknown."""
 
-    def __init__(self, cause: BaseException) -> None:
+    def __init__(self, cause: BaseException, hosts: Hosts | None = None) -> None:
+        where = f" at {printable(hosts.names)}" if hosts else ""
         super().__init__(
-            f"Postgres is unavailable ({describe(cause)}); "
+            f"Postgres{where} is unavailable ({describe(cause)}); "
             "check that it is up and writable, and that FOLLOWD_DATABASE_URL is right"
         )
 
@@ -76,7 +63,6 @@ def outages() -> Iterator[None]:
         raise DatabaseUnavailable(error) from None
 
 
-@lru_cache(maxsize=512)
 def in_schema(sql: str, schema: str) -> str:
     """SQL is written for the default schema; `search_path` belongs to the handlers."""
     return sql.replace("followd.", f'"{schema}".')
@@ -104,57 +90,10 @@ class Queries:
         await self.connection.execute(in_schema(sql, self.schema), timeout=self._timeout)
 
 
-class _Hosts:
-    """The hosts of a URL. asyncpg has one timeout for them all, so a silent one hides the rest."""
-
-    def __init__(self, url: str) -> None:
-        self._urls, self._first = [url], 0
-        if match := re.fullmatch(r"(\w+://(?:[^/?]*@)?)([^/?]*)(.*)", url):
-            hosts = match[2].split(",")
-            orders = (",".join(hosts[n:] + hosts[:n]) for n in range(len(hosts)))
-            self._urls = [match[1] + order + match[3] for order in orders]
-
-    async def connect(self, **options: Any) -> Any:
-        first, count = self._first, len(self._urls)
-        for turn in range(first, first + count):
-            with suppress(TimeoutError):
-                url = self._urls[turn % count]
-                connection = await asyncpg.connect(url, timeout=CONNECT_TIMEOUT, **options)
-                self._first = turn % count
-                _keep_alive(connection._transport.get_extra_info("socket"))
-                return connection
-        raise TimeoutError("no answer")
-
-
-def _keep_alive(sock: socket.socket) -> None:
-    with suppress(OSError, AttributeError):  # Not TCP, or a system without these options.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, _, value in _KEEPALIVES:
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-
-
-@cache
-def _for_pooler(connection_class: type[Any]) -> type[Any]:
-    class Pooled(connection_class):  # type: ignore[misc]
-        __slots__ = ()
-
-        async def _introspect_types(self, oids: object, timeout: float | None) -> Any:
-            # asyncpg turns the session's JIT off, looks types up, and turns it on again. Outside
-            # a transaction these reach three backends: the look-up is slow, and one stays off.
-            if self.is_in_transaction():
-                return await super()._introspect_types(oids, timeout)
-            await self.execute("BEGIN", timeout=timeout)
-            types = await super()._introspect_types(oids, timeout)
-            await self.execute("COMMIT", timeout=timeout)
-            return types
-
-    return Pooled
-
-
 class Database:
     """A small pool for followd's own queries, and the way to open more connections."""
 
-    def __init__(self, hosts: _Hosts, schema: str, tag: str, *, pooled: bool, size: int) -> None:
+    def __init__(self, hosts: Hosts, schema: str, tag: str, *, pooled: bool, size: int) -> None:
         self._hosts = hosts
         self.schema = schema
         self.tag = tag
@@ -172,7 +111,7 @@ class Database:
         cls, url: str, schema: str = "followd", *, tag: str = "followd", size: int = 8
     ) -> Self:
         """Look at the server once, to learn what it is and refuse what cannot work."""
-        hosts = _Hosts(url)
+        hosts = Hosts(url)
         try:
             probe = await hosts.connect(statement_cache_size=0)
         except _REJECTIONS as error:
@@ -185,7 +124,7 @@ class Database:
                 "and percent-encode any @, /, ? or # in its password"
             ) from None
         except (*_PASSING, asyncpg.PostgresError) as error:
-            raise DatabaseUnavailable(error) from None
+            raise DatabaseUnavailable(error, hosts) from None
         async with _closing(probe):
             backend, isolation = await probe.fetchrow(
                 "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')",
@@ -241,9 +180,9 @@ class Database:
 
     async def _connect(self, connection_class: type[Any]) -> Any:
         # A pooler refuses most settings, but passes this one on to whichever backend it lends.
-        settings = {"application_name": self.tag} | ({} if self.pooled else _UNPOOLED_SETTINGS)
+        settings = {"application_name": self.tag} | ({} if self.pooled else UNPOOLED_SETTINGS)
         if self.pooled:
-            connection_class = _for_pooler(connection_class)  # type: ignore[arg-type]
+            connection_class = for_pooler(connection_class)  # type: ignore[arg-type]
         try:
             return await self._hosts.connect(
                 connection_class=connection_class,
@@ -255,7 +194,7 @@ class Database:
         except asyncpg.TargetServerAttributeNotMatched:
             raise DatabaseUnavailable(OSError("the server is read-only")) from None
         except (*_PASSING, asyncpg.PostgresError) as error:
-            raise DatabaseUnavailable(error) from None
+            raise DatabaseUnavailable(error, self._hosts) from None
 
     @asynccontextmanager
     async def dedicated(self, timeout: float) -> AsyncIterator[Queries]:

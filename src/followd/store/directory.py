@@ -3,6 +3,7 @@
 import asyncpg
 
 from followd.errors import FollowdError
+from followd.store import locks
 from followd.store.database import Database
 from followd.store.replicas import nudge
 from followd.text import nearest, printable
@@ -86,12 +87,9 @@ async def erase(database: Database, log_id: str) -> int:
             log_id,
         )
         # Wait for handlers in flight before locking the log's row, which ingest needs.
-        await tx.fetch(
-            "SELECT pg_advisory_xact_lock_shared(hashtext('followd.'), key)"
-            " FROM followd.handlers ORDER BY key"
-        )
+        await tx.fetch(locks.KEEP_HANDLERS)
         await tx.fetch("SELECT FROM followd.cursors WHERE log = ANY ($1) FOR UPDATE", keys)
-        await tx.fetch("SELECT pg_advisory_xact_lock_shared(hashtext('followd.'), 0)")
+        await tx.fetch(locks.KEEP_QUEUES)
         await tx.fetch(
             "INSERT INTO followd.logs (log_id, source, address) VALUES ($1, '', $1)"
             " ON CONFLICT DO NOTHING",

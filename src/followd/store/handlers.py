@@ -8,19 +8,26 @@ from datetime import datetime
 import asyncpg
 
 from followd.errors import FollowdError
-from followd.handler import SOURCES, Handler
+from followd.handler import RUNS_HANDLER, SOURCES, Handler
+from followd.store import locks
 from followd.store.database import NO_DAWDLING, Database, Queries
 from followd.store.replicas import announce
 from followd.store.transaction import HandlerPool
 from followd.text import nearest, printable
 
-_STOP_INGEST = "SELECT pg_advisory_xact_lock(hashtext('followd.'), 0)"
-_STOP_DISPATCH = "SELECT pg_advisory_xact_lock(hashtext('followd.'), $1)"
+_MAKE_DUE = """
+UPDATE followd.work SET due = now() WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM followd.work WHERE handler = $1 AND due > now() FOR UPDATE SKIP LOCKED))
+"""
+
+
+async def _all(queries: Database | Queries) -> dict[str, asyncpg.Record]:
+    return {row["name"]: row for row in await queries.fetch("SELECT * FROM followd.handlers")}
 
 
 async def find(queries: Database | Queries, name: str) -> asyncpg.Record:
     """A handler's row, or an error that suggests the nearest name."""
-    rows = {row["name"]: row for row in await queries.fetch("SELECT * FROM followd.handlers")}
+    rows = await _all(queries)
     if name not in rows:
         raise FollowdError(f"no handler is named {printable(name)!r}{nearest(name, rows)}")
     return rows[name]
@@ -39,21 +46,17 @@ async def register(database: Database, handlers: Sequence[Handler]) -> list[tupl
     Returns the key, name and state of each.
     """
     async with database.transaction(timeout=None) as tx:
-        await tx.fetch(_STOP_INGEST)
-        known = {row["name"]: row for row in await tx.fetch("SELECT * FROM followd.handlers")}
-        _check_upstreams(handlers, {n: r["upstream"] for n, r in known.items()})
+        await tx.fetch(locks.STOP_QUEUEING)
+        known = await _all(tx)
+        _check_upstreams(handlers, known)
         for handler in handlers:
-            if row := known.get(handler.name):
-                await _describe(tx, handler, row["patterns"], row["sources"])
-                continue
-            await tx.fetch(
-                "INSERT INTO followd.handlers (name, kind, patterns, sources, start_at)"
-                " VALUES ($1, '', '{}', '{}', 'infinity')",
-                handler.name,
-            )
-            await _start_over(tx, handler)
-        rows = [await find(tx, handler.name) for handler in handlers]
-    return [(row["key"], row["name"], row["state"]) for row in rows]
+            await _describe(tx, handler)
+            if not (row := known.get(handler.name)):
+                await _start_over(tx, handler)
+            elif row["upstream"] != handler.after:
+                await tx.fetch(_MAKE_DUE, row["key"])
+        known = await _all(tx)
+    return [(known[h.name]["key"], h.name, known[h.name]["state"]) for h in handlers]
 
 
 async def set_paused(database: Database, name: str, paused: bool) -> bool:
@@ -61,7 +64,7 @@ async def set_paused(database: Database, name: str, paused: bool) -> bool:
     async with database.transaction(timeout=None) as tx:
         key = (await find_undropped(tx, name))["key"]
         if paused:
-            await tx.fetch(_STOP_DISPATCH, key)
+            await tx.fetch(locks.STOP_HANDLER, key)
         changed = await tx.value(
             "UPDATE followd.handlers SET state = $2"
             " WHERE key = $1 AND state NOT IN ($2, 'dropped') RETURNING true",
@@ -73,6 +76,8 @@ async def set_paused(database: Database, name: str, paused: bool) -> bool:
 
 
 async def drop(database: Database, name: str) -> None:
+    if name == RUNS_HANDLER:
+        raise FollowdError(f"{name!r} cannot be dropped: `Client` and the `runs` view rely on it")
     async with database.transaction(timeout=None) as tx:
         key = (await find_undropped(tx, name))["key"]
         if follower := await tx.value(
@@ -81,8 +86,8 @@ async def drop(database: Database, name: str) -> None:
             raise FollowdError(
                 f"{follower!r} runs after {name!r}; drop it first, or deploy it without `after`"
             )
-        await tx.fetch(_STOP_DISPATCH, key)
-        await tx.fetch(_STOP_INGEST)
+        await tx.fetch(locks.STOP_HANDLER, key)
+        await tx.fetch(locks.STOP_QUEUEING)
         await _clear(tx, key, "dropped")
 
 
@@ -97,15 +102,17 @@ async def replay(
         transaction = await stack.enter_async_context(pool.transaction())
         tx = Queries(transaction.connection, database.schema, timeout=None)
         key = (await find(tx, handler.name))["key"]
-        await tx.fetch(_STOP_DISPATCH, key)
+        await tx.fetch(locks.STOP_HANDLER, key)
         if reset:
             await reset(transaction.connection)
             await tx.script("RESET ROLE")
         await tx.script(NO_DAWDLING)
         # Last, so that a long reset does not hold up ingest.
-        await tx.fetch(_STOP_INGEST)
+        await tx.fetch(locks.STOP_QUEUEING)
         paused = (await find(tx, handler.name))["state"] == "paused"
         await _clear(tx, key, "paused" if paused else "active")
+        _check_upstreams([handler], await _all(tx))
+        await _describe(tx, handler)
         logs = await _start_over(tx, handler)
         await announce(tx)
         await transaction.commit()
@@ -124,23 +131,27 @@ async def _clear(tx: Queries, key: int, state: str) -> None:
     )
 
 
-async def _describe(
-    tx: Queries, handler: Handler, patterns: Sequence[str] = (), sources: Sequence[str] = ()
-) -> None:
+async def _describe(tx: Queries, handler: Handler) -> None:
+    """What is queued only ever widens: another deployment may still want the rest."""
     await tx.fetch(
-        "UPDATE followd.handlers SET kind = $2, patterns = $3, sources = $4, upstream = $5"
-        " WHERE name = $1",
+        """
+        INSERT INTO followd.handlers AS h (name, kind, patterns, sources, upstream, start_at)
+        VALUES ($1, $2, $3, $4, $5, 'infinity')
+        ON CONFLICT (name) DO UPDATE SET
+            kind = $2, upstream = $5,
+            patterns = ARRAY(SELECT DISTINCT unnest(h.patterns || $3)),
+            sources = ARRAY(SELECT DISTINCT unnest(h.sources || $4))
+        """,
         handler.name,
         handler.kind,
-        sorted({*patterns, *map(_like, handler.globs)}),
-        sorted({*sources, *([handler.source] if handler.source else SOURCES)}),
+        list(map(_like, handler.globs)),
+        [handler.source] if handler.source else SOURCES,
         handler.after,
     )
 
 
 async def _start_over(tx: Queries, handler: Handler) -> int:
     """Queue every stored log for a handler that has no cursors."""
-    await _describe(tx, handler)
     await tx.fetch(
         """
         UPDATE followd.handlers SET start_at = coalesce($2, CASE
@@ -195,9 +206,16 @@ def _like(glob: str) -> str:
     return re.sub(r"\[.*", "*", literal, flags=re.DOTALL).replace("*", "%").replace("?", "_")
 
 
-def _check_upstreams(handlers: Sequence[Handler], known: dict[str, str | None]) -> None:
-    upstreams = known | {handler.name: handler.after for handler in handlers}
+def _check_upstreams(handlers: Sequence[Handler], known: dict[str, asyncpg.Record]) -> None:
+    upstreams = {name: row["upstream"] for name, row in known.items()}
+    upstreams |= {handler.name: handler.after for handler in handlers}
+    dropped = {name for name, row in known.items() if row["state"] == "dropped"}
     for handler in handlers:
+        if handler.after in dropped and handler.name not in dropped:
+            raise FollowdError(
+                f"{handler.name!r} is to run after {handler.after!r}, which was dropped; "
+                "replay that one, or remove `after`"
+            )
         if handler.after and handler.after not in upstreams:
             raise FollowdError(
                 f"{handler.name!r} is to run after {handler.after!r}, "

@@ -5,6 +5,7 @@ from importlib.resources import files
 import asyncpg
 
 from followd.errors import FollowdError
+from followd.store import locks
 from followd.store.database import Database, Queries
 from followd.text import describe
 
@@ -18,7 +19,7 @@ async def migrate(database: Database, to: int = LATEST) -> list[str]:
         if await schema_version(database) == to:
             return []
         async with database.transaction(timeout=None) as tx:
-            await tx.fetch("SELECT pg_advisory_xact_lock(hashtext('followd.'), -1)")
+            await tx.fetch(locks.MIGRATE)
             version = await schema_version(tx)
             _refuse_newer(version)
             if version == 0:

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Literal, NoReturn, TypeVar
 
 from followd.errors import FollowdError
-from followd.store.database import CONNECT_TIMEOUT, Database, DatabaseUnavailable
+from followd.store.connecting import CONNECT_TIMEOUT
+from followd.store.database import Database, DatabaseUnavailable
 from followd.store.logs import news_token
 from followd.store.reading import Answer, Question, answer
 from followd.waking import Bell

@@ -15,6 +15,8 @@ class Beat(NamedTuple):
     due: list[int]
     """The keys of the handlers that have work."""
     evicted: list[str]
+    outranked: list[str]
+    """The handlers whose work is left to another replica."""
 
 
 async def add_sources(database: Database, names: Sequence[str]) -> None:
@@ -35,7 +37,7 @@ async def heartbeat(
     sources: Sequence[str],
     evict: bool,
 ) -> Beat:
-    ((leads, due, evicted, database.server_time),) = await queries.fetch(
+    ((leads, due, evicted, outranked, database.server_time),) = await queries.fetch(
         "SELECT * FROM followd.heartbeat(ROW($1, $2, $3, $4, $5, NULL), $6, $7, $8, $9)",
         database.tag,
         socket.gethostname(),
@@ -47,7 +49,7 @@ async def heartbeat(
         evict,
         database.oldest_use,
     )
-    return Beat(json.loads(leads), due, evicted)
+    return Beat(json.loads(leads), due, evicted, outranked)
 
 
 async def leave(database: Database) -> None:

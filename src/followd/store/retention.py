@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from followd.store import locks
 from followd.store.database import Database
 
 _LOGS_A_STEP = 500
@@ -13,12 +14,8 @@ async def prune(database: Database, retention: timedelta) -> int:
     total = after = 0
     while True:
         async with database.transaction() as tx:
-            # Shared, so that no handler is registered or replayed while its Events are going.
-            await tx.script(
-                "SET LOCAL enable_seqscan = off;"
-                " SELECT pg_advisory_xact_lock_shared(hashtext('followd.'), 0)"
-            )
-            if not await tx.value("SELECT pg_try_advisory_xact_lock(hashtext('followd.'), -2)"):
+            await tx.script(f"SET LOCAL enable_seqscan = off; {locks.KEEP_QUEUES}")
+            if not await tx.value(locks.TRY_TO_PRUNE):
                 return total  # Another replica is at it.
             ((last, events, unfinished),) = await tx.fetch(
                 _STEP, after, _LOGS_A_STEP, _PAGES_A_LOG, retention
@@ -33,8 +30,12 @@ async def prune(database: Database, retention: timedelta) -> int:
 _STEP = """
 WITH step AS (
     SELECT key, stored FROM followd.logs WHERE key > $1 ORDER BY key LIMIT $2),
+aged AS MATERIALIZED (
+    SELECT * FROM step WHERE now() - $4::interval > (
+        SELECT least(newest, stored_at) FROM followd.pages
+        WHERE log = step.key ORDER BY upto LIMIT 1)),
 doomed AS (
-    SELECT step.key AS log, oldest.upto FROM step, LATERAL (
+    SELECT step.key AS log, oldest.upto FROM aged step, LATERAL (
         SELECT upto, least(newest, stored_at) AS time FROM followd.pages
         WHERE log = step.key AND upto <= coalesce(
             (SELECT min(after) FROM followd.work WHERE log = step.key), step.stored)

@@ -90,9 +90,6 @@ class HandlerPool:
     def close(self) -> None:
         self._pool.terminate()
 
-    async def forget_connections(self) -> None:
-        await self._pool.expire_connections()
-
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[HandlerTransaction]:
         with outages():

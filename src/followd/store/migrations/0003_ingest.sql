@@ -101,20 +101,20 @@ BEGIN
         FROM taken WHERE lost > 0 AND after > 0),
     active AS MATERIALIZED (SELECT * FROM followd.handlers WHERE state <> 'dropped'),
     owed AS MATERIALIZED (
-        SELECT p.log, p.upto, p.after, p.live, h.key AS handler, c.begun, c.retry_at
+        SELECT p.log, p.upto, p.after, p.live, h.key AS handler, c.begun
         FROM taken p
         JOIN active h ON p.newest_after >= h.start_at AND p.source = ANY (h.sources)
             AND (h.patterns = '{%}' OR followd.matches(p.types, h.patterns))
         LEFT JOIN LATERAL (
-            SELECT true AS begun, retry_at FROM followd.cursors
+            SELECT true AS begun FROM followd.cursors
             WHERE log = p.log AND handler = h.key LIMIT 1) c ON true),
     -- Not ON CONFLICT, which would wait for a transaction that is moving the cursor.
     new_cursors AS (
         INSERT INTO followd.cursors (log, handler)
         SELECT DISTINCT log, handler FROM owed WHERE begun IS NULL),
     queued AS (
-        INSERT INTO followd.work (log, upto, after, due, handler, live)
-        SELECT log, upto, after, greatest(now(), retry_at), handler, live FROM owed)
+        INSERT INTO followd.work (log, upto, after, handler, live)
+        SELECT log, upto, after, handler, live FROM owed)
     SELECT ARRAY(SELECT key FROM moved), ARRAY(SELECT key FROM moved WHERE check_due),
            ARRAY(SELECT DISTINCT handler FROM owed)
     INTO grown, to_check, woken;

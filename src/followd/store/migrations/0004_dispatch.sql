@@ -15,6 +15,34 @@ LANGUAGE sql IMMUTABLE AS $$
     FROM unnest(narrow) one
 $$;
 
+-- Whether a live replica has this name in a form that is to do the work instead.
+CREATE FUNCTION followd.outranked(_name text, _version integer, _wants text[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM followd.replicas r,
+                    jsonb_to_record(r.versions -> _name) other (version integer, wants text[])
+        WHERE other.version > _version
+           -- Or we would pass over, for good, the types that a deploy has just added.
+           OR other.version = _version AND other.wants <> _wants
+              AND followd.covers(other.wants, _wants) AND NOT followd.covers(_wants, other.wants));
+END $$;
+
+-- Takes work that cannot be done yet off the head of the queue: until its cursor's next try, or
+-- for a share of the time that it has waited for its upstream, whose progress makes it due again.
+CREATE FUNCTION followd.set_back(_handler integer, _logs bigint[], _older_than interval)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE followd.work w SET due = coalesce(
+        (SELECT retry_at FROM followd.cursors
+         WHERE log = w.log AND handler = _handler AND retry_at > now()),
+        now() + least(greatest((now() - since) / 4, '1s'), '5min'))
+    WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM followd.work
+        WHERE log = ANY (_logs) AND handler = _handler AND since <= clock_timestamp() - _older_than
+        FOR UPDATE SKIP LOCKED));
+END $$;
+
 CREATE TYPE followd.claimed_page AS (
     log bigint, source text, log_id text, generation integer, backend integer,
     position bigint,  -- the cursor, to compare when it is set
@@ -26,7 +54,7 @@ CREATE TYPE followd.claimed_page AS (
 );
 
 -- Locks cursors with work due, and returns the pages that follow them, each log's in order.
--- A log that is failing or slow is only ever claimed alone.
+-- A log that is failing or slow is only ever claimed alone. One row of NULLs means: ask again.
 CREATE FUNCTION followd.claim(
     _name text, _version integer, _wants text[], _upstream text,
     _holder text,  -- a listener's replica: marks the claim, so that it outlasts the transaction
@@ -43,6 +71,8 @@ DECLARE
     lane boolean;
     bound bigint;
     logs_taken integer := 0;
+    stuck bigint[] := '{}';
+    most_stuck CONSTANT integer := 200;
     page record;
     started timestamptz := clock_timestamp();
 BEGIN
@@ -51,13 +81,7 @@ BEGIN
         RETURN;
     END IF;
     SELECT * INTO h FROM followd.handlers
-    WHERE name = _name AND state = 'active' AND NOT EXISTS (
-        SELECT FROM followd.replicas r,
-                    jsonb_to_record(r.versions -> _name) other (version integer, wants text[])
-        WHERE other.version > _version
-           -- Or we would pass over, for good, the types that a deploy has just added.
-           OR other.version = _version AND other.wants <> _wants
-              AND followd.covers(other.wants, _wants) AND NOT followd.covers(_wants, other.wants));
+    WHERE name = _name AND state = 'active' AND NOT followd.outranked(_name, _version, _wants);
     IF NOT FOUND THEN RETURN; END IF;
     IF _upstream IS NOT NULL THEN
         SELECT key INTO upstream_key FROM followd.handlers
@@ -77,7 +101,9 @@ BEGIN
         ELSE
             OPEN candidates FOR SELECT unnest(_only);
         END IF;
-        WHILE _events > 0 AND _bytes > 0 AND logs_taken < _logs LOOP
+        WHILE _events > 0 AND _bytes > 0 AND logs_taken < _logs
+            AND cardinality(stuck) < most_stuck
+        LOOP
             FETCH candidates INTO result.log;
             EXIT WHEN NOT FOUND;
             CONTINUE WHEN result.log = ANY (_except);
@@ -86,12 +112,7 @@ BEGIN
             IF upstream_key IS NOT NULL
                AND followd.passed(upstream_key, result.log) <= followd.passed(h.key, result.log)
             THEN
-                -- Blocked. What has waited long is set back, so that claims stop walking over it.
-                UPDATE followd.work SET due = now() + least((now() - since) / 4, '30s')
-                WHERE ctid = ANY (ARRAY(
-                    SELECT ctid FROM followd.work
-                    WHERE log = result.log AND handler = h.key AND since < now() - interval '2s'
-                    FOR UPDATE SKIP LOCKED));
+                stuck := stuck || result.log;
                 CONTINUE;
             END IF;
 
@@ -103,7 +124,12 @@ BEGIN
               AND (c.holder IS NULL OR c.holder = _holder
                    OR NOT EXISTS (SELECT FROM followd.replicas r WHERE r.id = c.holder))
             FOR UPDATE SKIP LOCKED;
-            CONTINUE WHEN NOT FOUND;
+            IF NOT FOUND THEN
+                PERFORM FROM followd.cursors c
+                WHERE c.log = result.log AND c.handler = h.key AND (c.retry_at > started) IS TRUE;
+                IF FOUND THEN stuck := stuck || result.log; END IF;
+                CONTINUE;
+            END IF;
 
             -- Read after the lock, and so after the commit of whoever held it.
             SELECT l.source, l.log_id, w.after,
@@ -150,8 +176,17 @@ BEGIN
             IF _holder IS NOT NULL OR result.slow OR result.attempts > 0 THEN _events := 0; END IF;
         END LOOP;
         CLOSE candidates;
-        EXIT WHEN logs_taken > 0;
+        IF logs_taken > 0 THEN RETURN; END IF;
     END LOOP;
+
+    -- Only with nothing claimed, so that these rows are not locked for the length of a call.
+    IF cardinality(stuck) >= most_stuck THEN
+        PERFORM followd.set_back(h.key, stuck, '0');
+        RETURN NEXT NULL;
+    ELSIF stuck <> '{}' THEN
+        -- What has just arrived is about to be free, and a set-back could race with that.
+        PERFORM followd.set_back(h.key, stuck, '2s');
+    END IF;
 END $$;
 
 -- Replaces a log's rows of work by what is left past `_position`, at the back of the queue.

@@ -23,6 +23,7 @@ CREATE FUNCTION followd.heartbeat(
     OUT leads jsonb,  -- source name -> its nudges
     OUT due integer[],  -- the handlers with work
     OUT evicted text[],
+    OUT outranked text[],  -- the handlers that it leaves to another replica
     OUT server_time timestamptz
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
@@ -56,9 +57,13 @@ BEGIN
     SELECT coalesce(jsonb_object_agg(name, nudges), '{}') INTO leads
     FROM followd.sources WHERE leader = _me.id;
 
+    outranked := ARRAY(
+        SELECT name FROM jsonb_each(_me.versions) mine (name, form),
+                         jsonb_to_record(form) AS (version integer, wants text[])
+        WHERE followd.outranked(name, version, wants));
     due := ARRAY(
         SELECT h.key FROM followd.handlers h
-        WHERE h.state = 'active' AND _me.versions ? h.name AND EXISTS (
+        WHERE h.state = 'active' AND _me.versions ? h.name AND h.name <> ALL (outranked) AND EXISTS (
             SELECT FROM unnest('{t,f}'::boolean[]) lane, LATERAL (
                 SELECT FROM followd.work w
                 WHERE w.handler = h.key AND w.live = lane AND w.due > '-infinity' AND w.due <= now()
