@@ -159,7 +159,7 @@ def test_machine_without_postgres_is_told_the_remedy(server, monkeypatch):
     monkeypatch.delenv("FOLLOWD_POSTGRES_BIN", raising=False)
     monkeypatch.setattr(postgres_binaries, "_on_this_machine", list)
     monkeypatch.setitem(sys.modules, "rattler", None)
-    assert "followd[embedded]" in refusal(EmbeddedPostgres(server.folder / "new"))
+    assert "`embedded` extra" in refusal(EmbeddedPostgres(server.folder / "new"))
 
 
 def test_file_in_place_of_the_folder_is_refused(tmp_path):

@@ -214,4 +214,4 @@ async def test_it_works_behind_pgbouncer(cloud, db, follow, logs, pooled_dsn):
 def test_without_the_extra_the_error_names_it():
     program = "import sys; sys.modules['sqlalchemy'] = None; import followd.sqlalchemy"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stderr.endswith("run: pip install 'followd[sqlalchemy]'\n")
+    assert result.stderr.endswith("run: pip install 'sqlalchemy[asyncio]'\n")

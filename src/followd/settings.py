@@ -1,12 +1,15 @@
 """Settings, from the environment or `.env`."""
 
 import base64
+import os
 import re
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import unquote, urlsplit
 
+from dotenv import dotenv_values
 from pydantic import (
     AfterValidator,
     AliasChoices,
@@ -20,7 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from followd.errors import FollowdError
-from followd.text import keep_secret
+from followd.text import keep_secret, nearest, printable
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(
@@ -28,7 +31,7 @@ _DURATION = re.compile(
 )
 
 
-def _duration(value: object) -> object:
+def parse_duration(value: object) -> object:
     if not isinstance(value, str) or value.startswith("P"):
         return value
     if not (match := _DURATION.fullmatch(value)):
@@ -66,7 +69,7 @@ def postgres_url(url: str) -> str:
 
 
 Duration = Annotated[
-    timedelta, BeforeValidator(_duration), Field(gt=timedelta(0), le=timedelta(days=36500))
+    timedelta, BeforeValidator(parse_duration), Field(gt=timedelta(0), le=timedelta(days=36500))
 ]
 ApiUrl = Annotated[str, AfterValidator(_api_url)]
 
@@ -214,6 +217,17 @@ def signing_key(secret: SecretStr) -> bytes:
     if len(key) < 16:
         raise ValueError("must be whsec_ followed by at least 16 bytes in base64")
     return key
+
+
+def unknown_variables() -> Iterator[str]:
+    """A complaint about each variable that looks like a setting and is none."""
+    known = {variable(field) for field in Settings.model_fields}
+    known |= {"FOLLOWD_POSTGRES_BIN", "FOLLOWD_TEST_DATABASE_URL"}
+    for name in sorted({*os.environ, *dotenv_values(".env", encoding="utf-8-sig")} - known):
+        ours = name.startswith(("FOLLOWD_", "WAMP_", "WARDRIK_"))
+        # Kubernetes sets variables like these for each Service.
+        if ours and "_PORT" not in name and "_SERVICE_" not in name:
+            yield f"{printable(name)} is not a setting, and is ignored{nearest(name, known)}"
 
 
 def variable(field: str) -> str:

@@ -14,7 +14,7 @@ try:
     from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 except ImportError as error:
     raise ImportError(
-        "followd.sqlalchemy needs an extra; run: pip install 'followd[sqlalchemy]'"
+        "followd.sqlalchemy needs its extra; run: pip install 'sqlalchemy[asyncio]'"
     ) from error
 
 __all__ = ["session"]

@@ -1,20 +1,19 @@
 """`followd doctor`."""
 
-import os
+import shlex
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
 
 import click
-from dotenv import dotenv_values
 
 from followd.app import App
-from followd.cli.common import connected, load_app, sources_of, synchronous
+from followd.cli.common import connected, embedded_folder, load_app, sources_of, synchronous
 from followd.errors import FollowdError
 from followd.finding import Finding
 from followd.handler import with_shares
-from followd.settings import Settings, variable
+from followd.settings import Settings, unknown_variables
 from followd.store.checkup import check_database
-from followd.text import nearest
 
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
@@ -49,8 +48,8 @@ async def _findings(app_path: str | None) -> AsyncIterator[Finding]:
         yield Finding("FAIL", str(error))
         return
     yield Finding("ok", "the settings are valid" + (f", and {app_path} loads" if app_path else ""))
-    for finding in _unknown_variables():
-        yield finding
+    for complaint in unknown_variables():
+        yield Finding("warn", complaint)
     try:
         async for finding in _database_findings(settings, app):
             yield finding
@@ -67,19 +66,23 @@ async def _findings(app_path: str | None) -> AsyncIterator[Finding]:
 
 async def _database_findings(settings: Settings, app: App) -> AsyncIterator[Finding]:
     if settings.embedded and not settings.database_url:
-        yield Finding("warn", "FOLLOWD_DATABASE_URL is not set, so the embedded Postgres is used")
-        return
+        from followd.testing.postgres import EmbeddedPostgres
+
+        server = EmbeddedPostgres(embedded_folder(settings))
+        yield Finding(
+            "warn",
+            f"FOLLOWD_DATABASE_URL is not set, so the embedded Postgres in {server.folder} is used",
+        )
+        if not server.folder.exists():
+            yield Finding("ok", f"`followd run` will make it, with {server.binaries()}")
+            return
     handlers = with_shares(app.handlers.values())
     wanted = sum(each.concurrency for each in handlers if each.kind != "listener")
-    async with connected(migrated=False) as (_, database):
+    async with connected(migrated=False) as (used, database):
+        if not settings.database_url:
+            url = urlsplit(used.required_database_url)
+            password = shlex.quote(str(embedded_folder(settings) / "password"))
+            psql = f"psql -h {url.hostname} -p {url.port} -U {url.username} {url.path[1:]}"
+            yield Finding("ok", f"while followd runs: PGPASSWORD=$(cat {password}) {psql}")
         async for finding in check_database(database, wanted, migrates=settings.migrate):
             yield finding
-
-
-def _unknown_variables() -> Iterator[Finding]:
-    known = {variable(field) for field in Settings.model_fields} | {"FOLLOWD_POSTGRES_BIN"}
-    for name in sorted({*os.environ, *dotenv_values(".env", encoding="utf-8-sig")} - known):
-        # Kubernetes sets variables like these for each Service.
-        ours = name.startswith(("FOLLOWD_", "WAMP_", "WARDRIK_"))
-        if ours and "_PORT" not in name and "_SERVICE_" not in name:
-            yield Finding("warn", f"{name} is not a setting, and is ignored{nearest(name, known)}")

@@ -16,6 +16,8 @@ from followd.cli.common import (
     synchronous,
 )
 from followd.errors import FollowdError
+from followd.handler import RUNS_HANDLER
+from followd.settings import parse_duration
 from followd.store import failures, handlers, progress
 from followd.store.database import Database
 from followd.store.figures import read_figures
@@ -23,6 +25,10 @@ from followd.text import explain, nearest, printable
 
 _POLL = 0.1
 _EMPTY_SWEEP = 2.0
+
+
+def _seconds(text: str) -> float:
+    return float(text if text[-1:].isdigit() else str(parse_duration(text)))
 
 
 @click.command()
@@ -139,7 +145,8 @@ async def replay(app_path: str, name: str, keep_effects: bool, yes: bool) -> Non
         if name not in known:
             raise FollowdError(f"{app_path} has no handler {name!r}{nearest(name, known)}")
         reset = None if keep_effects else app.resets.get(name)
-        if not (reset or keep_effects):
+        # Keeping the Runs again changes nothing.
+        if not (reset or keep_effects or name == RUNS_HANDLER):
             raise FollowdError(
                 f"{name!r} has no on_reset, so a replay would repeat each of its effects; "
                 f'add @app.on_reset("{name}"), or pass --keep-effects'
@@ -163,7 +170,7 @@ async def replay(app_path: str, name: str, keep_effects: bool, yes: bool) -> Non
 @click.command()
 @click.argument("handler")
 @click.option(
-    "--timeout", type=float, metavar="SECONDS", help="Give up, with status 1, after this."
+    "--timeout", type=_seconds, metavar="DURATION", help="Give up, with status 1, after this."
 )
 @synchronous
 async def wait(handler: str, timeout: float | None) -> None:
@@ -171,7 +178,7 @@ async def wait(handler: str, timeout: float | None) -> None:
 
     \b
     Example:
-      followd wait search-v2 --timeout 3600
+      followd wait search-v2 --timeout 1h
     """
     async with connected() as (_, database):
         row = await handlers.find_undropped(database, handler)

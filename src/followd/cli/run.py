@@ -15,7 +15,7 @@ import click
 from followd.app import App
 from followd.cli.common import connected, load_app, synchronous, with_database
 from followd.observe import logs
-from followd.settings import Settings
+from followd.settings import Settings, unknown_variables
 from followd.store import migrate as migrations
 
 _STOP_GRACE = 5.0
@@ -64,8 +64,9 @@ def _cancel_on_signals(limit: float) -> None:
         loop.call_soon_threadsafe(main.cancel)
 
     # Not the loop's own signal handlers, which do not run while a handler blocks it.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, stop)
 
 
 def _after(seconds: float, action: Callable[[], object]) -> None:
@@ -79,6 +80,8 @@ async def _serve(app: App, settings: Settings) -> None:
 
     async with open_sources(settings, app.token_providers):
         pass  # A wrong setting is to be named before any server starts.
+    for complaint in unknown_variables():
+        logs.log.warning("setting_unknown", remedy=complaint)
     with with_database(settings, create=True) as settings:
         # Events come in thousands and hold no cycles; do not rescan the heap for each 700.
         gc.freeze()

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from followd.cli.common import command_line, counted
 from followd.store.figures import HandlerFigures, SourceFigures
-from followd.store.status import Omission, Status
+from followd.store.status import Failure, Omission, Status
 from followd.text import printable
 
 _BEHIND = 5.0
@@ -103,7 +103,7 @@ def _problems(status: Status) -> Iterator[Text]:
         what = (
             f"{printable(log.log_id)} is set aside for {_ago(log.since)}: {printable(log.reason)}"
         )
-        yield _problem(what, command_line("accept-gap", log.log_id))
+        yield _problem(what, f"{command_line('accept-gap', log.log_id)}  # gives those Events up")
     yield from _more(sum(s.set_aside for s in status.sources) - len(status.set_aside), "set aside")
     for handler in status.handlers:
         yield from _handler_problems(status, handler)
@@ -117,16 +117,24 @@ def _handler_problems(status: Status, handler: HandlerFigures) -> Iterator[Text]
         what = f"No running replica has {name}, so its Events pile up. Deploy it, or retire it:"
         yield _problem(what, command_line("drop-handler", name))
     failures = [failure for failure in status.failures if failure.handler == name]
+    by_error: dict[str, list[Failure]] = {}
     for failure in failures:
+        by_error.setdefault(failure.error, []).append(failure)
+    for error, alike in by_error.items():
         yield _problem(
-            f"{name} fails on Event {failure.sequence} of {printable(failure.log_id)} "
-            f"({counted(failure.attempts, 'attempt')} in {_ago(failure.since)}, "
-            f"next in {duration((failure.retry_at - datetime.now(UTC)).total_seconds())})\n"
-            f"    {printable(failure.error, 700)}",
-            command_line("retry", name, failure.log_id),
-            command_line("skip", name, failure.log_id),
+            "\n    ".join([f"{name} fails: {printable(error, 700)}", *map(_where, alike)]),
+            f"{command_line('retry', name)}  # once it is mended",
+            command_line("skip", name, alike[0].log_id),
         )
     yield from _more(handler.failing - len(failures), f"in which {name} fails")
+
+
+def _where(failure: Failure) -> str:
+    wait = duration((failure.retry_at - datetime.now(UTC)).total_seconds())
+    return (
+        f"Event {failure.sequence} of {printable(failure.log_id)}: "
+        f"{counted(failure.attempts, 'attempt')} in {_ago(failure.since)}, next in {wait}"
+    )
 
 
 def _problem(what: str, *commands: str) -> Text:

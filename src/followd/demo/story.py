@@ -29,6 +29,7 @@ It keeps running, with Events arriving. In another terminal:
   followd status --watch
   followd tail {session}
   followd tail agents/{agent}
+  followd run your_handlers:app    # under other names than billing, transcript and usage
   followd replay followd.demo.handlers:app billing
   psql "$FOLLOWD_DATABASE_URL" -c 'TABLE model_usage'
   curl http://{address}/metrics

@@ -95,6 +95,11 @@ class EmbeddedPostgres:
     def url(self) -> str:
         return self._files.url(self.port)
 
+    def binaries(self) -> Path:
+        """The programs that `start` would run. This may download them."""
+        account = Account.for_data(self._files.data)
+        return find_binaries(self._binaries, self._files.major_version(), account)
+
     def __enter__(self) -> Self:
         self.start()
         return self
@@ -156,7 +161,7 @@ class EmbeddedPostgres:
         account = Account.for_data(files.data)
         account.require_access(self.folder)
         major = files.major_version()
-        binaries = find_binaries(self._binaries, major, account)
+        binaries = self.binaries()
         if major is None:
             files.initialise(binaries, account, durable=self._settings.get("fsync") != "off")
         self._remove_stale_pid_file()

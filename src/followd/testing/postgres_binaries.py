@@ -45,7 +45,7 @@ def find_binaries(chosen: Path | None, major: int | None, account: Account) -> P
     if found := next(filter(suits, _on_this_machine()), None):
         return found
     if importlib.util.find_spec("rattler") is None:
-        problem = "`pip install 'followd[embedded]'` lets followd download it"
+        problem = "with its `embedded` extra, followd would download it"
     else:
         problem = _download(f"postgresql {major}.*" if major else f"postgresql >={OLDEST_MAJOR}")
         if found := next(filter(suits, _downloaded()), None):

@@ -95,7 +95,10 @@ class Routes:
         if route == "page":
             return json_response(self._page(request, session))
         if route == "run":
-            record = session.runs.get(request.match_info["run"])
+            run_id = request.match_info["run"]
+            mention = encode({"runId": run_id})[1:-1]
+            has_events = any(mention in event for event in session.events)
+            record = session.runs.get(run_id, {"id": run_id} if has_events else None)
             if record is None:
                 raise Refusal(404, "run_not_found")
         elif route == "interactions":

@@ -148,7 +148,7 @@ class WampSimulator(SimulatedServer):
         return self._history.text(length).decode()
 
     def set_run(self, session_id: str, run_id: str, record: dict[str, Any]) -> None:
-        """Serve this record for the Run. A Run without one is a 404 (invented)."""
+        """Serve this record for the Run. Else it has a bare one, or with no Event is a 404."""
         self._cloud.session(session_id).runs[run_id] = record
 
     def open_interaction(
