@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from . import trials
+from . import solo_trials, trials
 from .effects import Handler
 from .follower import FOLLOWD
 from .load import Backlog, Traffic
@@ -78,6 +78,27 @@ def neighbour(runner: Runner) -> list[Row]:
     ]
 
 
+def wardrik(runner: Runner) -> list[Row]:
+    backlog = Backlog(1_000, 100, size=700)  # Wardrik's envelope alone has 600 bytes.
+    wamp = runner.in_turn(partial(unlimited, backlog=backlog, handlers=trials.BATCH), [FOLLOWD])
+    drained = runner.in_turn(partial(solo_trials.wardrik_backlog, backlog=backlog), [FOLLOWD])
+    agents = runner.together(partial(solo_trials.many_agents, count=5_000), [FOLLOWD])
+    if not wamp:
+        return []
+    on_wamp = Figure("followd on WAMP", wamp[FOLLOWD].figures["rate"])
+    return [
+        compare("wardrik", "rate", drained, 0.8, on_wamp),
+        at_most("wardrik, 5,000 agents", "p50", agents, 0.1),
+        at_most("wardrik, 5,000 agents", "new agent p50", agents, 3),
+        at_most("wardrik, 5,000 agents", "idle CPU", agents, 1),
+    ]
+
+
+def waiters(runner: Runner) -> list[Row]:
+    results = runner.together(partial(solo_trials.waiters, count=1_000), [FOLLOWD])
+    return [at_most("waiters", measure, results, 0.1) for measure in ("p50", "slowest")]
+
+
 def chart(runner: Runner) -> list[Row]:
     from .chart import draw  # Only this check needs matplotlib.
 
@@ -99,5 +120,7 @@ CHECKS: dict[str, Workload] = {
     "large-events": large_events,
     "slow-handler": slow_handler,
     "neighbour": neighbour,
+    "wardrik": wardrik,
+    "waiters": waiters,
     "chart": chart,
 }

@@ -15,7 +15,7 @@ import msgspec
 import psutil
 from aiohttp.test_utils import unused_port
 
-from followd.testing.wamp import WampSimulator
+from followd.testing import WampSimulator, WardrikSimulator
 
 from .effects import HANDLERS_VARIABLE, STARTED_FILE, Handler
 from .load import alongside
@@ -83,7 +83,7 @@ class Follower:
 
 @asynccontextmanager
 async def running(
-    entrant: Entrant, cloud: WampSimulator, handlers: Sequence[Handler]
+    entrant: Entrant, cloud: WampSimulator | WardrikSimulator, handlers: Sequence[Handler]
 ) -> AsyncIterator[Follower]:
     """Enter at the follower's first request. The block fails if the follower dies."""
     if entrant.name == FOLLOWD:
@@ -114,13 +114,14 @@ async def running(
 
 
 def _environment(
-    entrant: Entrant, cloud: WampSimulator, handlers: Sequence[Handler]
+    entrant: Entrant, cloud: WampSimulator | WardrikSimulator, handlers: Sequence[Handler]
 ) -> dict[str, str]:
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
+    source = "WAMP" if isinstance(cloud, WampSimulator) else "WARDRIK"
     return inherited | {
         "PYTHONPATH": str(Path(__file__).parent.parent),
-        "WAMP_API": cloud.url,
-        "WAMP_TOKEN": cloud.token,
+        f"{source}_API": cloud.url,
+        f"{source}_TOKEN": cloud.token,
         "FOLLOWD_DATABASE_URL": entrant.dsn,
         "FOLLOWD_LISTEN": f"127.0.0.1:{unused_port()}",
         HANDLERS_VARIABLE: msgspec.json.encode(handlers).decode(),
