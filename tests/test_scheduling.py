@@ -83,6 +83,15 @@ def test_a_crowd_is_served_in_turn_at_the_full_quota():
     assert (cloud.throttled, cloud.requests > 0.99 * 6000) == (0, True)
 
 
+def test_more_events_than_pages_can_carry_are_still_kept_up_with():
+    cloud = VirtualCloud()
+    busy(cloud, 400, per_second=4)
+    cloud.run(200)
+    one_round = 400 / RATE.per_second
+    assert cloud.percentile("live", 1) < 1.5 * one_round
+    assert cloud.unstored < 400 * 4 * one_round
+
+
 def test_in_a_crowd_a_runs_end_jumps_the_queue_and_nothing_starves():
     cloud, keys = VirtualCloud(), itertools.count()
     for _ in range(200):

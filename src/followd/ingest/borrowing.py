@@ -48,10 +48,12 @@ class Borrowing:
         if free != 0 or not settled:
             return None
         slowest = max(settled, key=lambda holder: _gap(holder, now))
-        if log.head - log.stored > _PAGES_WORTH_AN_EVICTION * self._page_size:
-            return None if self._draining() else Loan(slowest)
-        clearly_busier = log.moves > 1 and _gap(slowest, now) > _CLEARLY_BUSIER * log.pace
-        return Loan(slowest) if clearly_busier else None
+        # A deep log need only be about as busy: one request then brings all that it is owed.
+        margin = 1 / _CLEARLY_BUSIER if self._is_deep(log) else _CLEARLY_BUSIER
+        if log.moves > 1 and _gap(slowest, now) > margin * log.pace:
+            return Loan(slowest)
+        very_deep = log.head - log.stored > _PAGES_WORTH_AN_EVICTION * self._page_size
+        return Loan(slowest) if very_deep and not self._draining() else None
 
     def worth_waiting(self, log: TrackedLog, now: float) -> bool:
         """Whether a backfill log should wait for a place that another is about to give back."""
