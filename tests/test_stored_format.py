@@ -8,7 +8,7 @@ from tests.support.database import record
 PAGE = (
     rb'[{"s":1,"i":"a","t":"wardrik.events.dropped","at":"2026-08-12T09:21:07Z","e":{},"l":true},'
     rb'{"s":2,"i":"b","t":"wardrik.run.failed","at":"2026-08-12T09:21:08Z",'
-    rb'"e":{"data":"\ufffd"},"r":"run","o":"failed","v":"{\"data\":\"\\u0000\"}"}]'
+    rb'"e":{"data":["\ufffd"]},"r":"run","o":"failed","v":"{\"data\":[\"\\u0000\"]}"}]'
 )
 
 
@@ -32,7 +32,7 @@ async def test_a_page_of_the_first_release(cloud, db, follow):
 
     await follow(app)
     assert await db.effects(2) == {"agents/a": [1, 2]}
-    assert seen == [("a", None, None, {}, {}), ("b", "run", "failed", "\ufffd", {"data": "\0"})]
+    assert seen == [("a", None, None, {}, {}), ("b", "run", "failed", ["\ufffd"], {"data": ["\0"]})]
     assert await db.rows("SELECT time, run_id, data FROM followd.events WHERE sequence = 2") == [
-        (datetime(2026, 8, 12, 9, 21, 8, tzinfo=UTC), "run", '"\ufffd"')
+        (datetime(2026, 8, 12, 9, 21, 8, tzinfo=UTC), "run", '["\ufffd"]')
     ]
