@@ -1,5 +1,5 @@
 # Any base will do that has Python 3.11 or later as `python3`, with its venv module.
-ARG BASE=docker.io/library/python:3.13-slim
+ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv==0.14.0
