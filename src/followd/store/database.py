@@ -158,7 +158,16 @@ class Database:
         """A pool, still to be awaited, that opens connections only as they are needed."""
 
         async def connect(*_: object, **__: object) -> Any:
-            return await self._connect(connection_class)
+            connection = await self._connect(connection_class)
+            # Not the pool's own `init`. If that is cancelled, asyncpg closes the connection
+            # politely, and so hangs on a server that has gone silent.
+            try:
+                if init:
+                    await init(connection)
+            except BaseException:
+                connection.terminate()
+                raise
+            return connection
 
         async def note_lending(connection: Any) -> None:
             self._connections[connection._con] = self.server_time
@@ -173,7 +182,6 @@ class Database:
             max_inactive_connection_lifetime=120,
             connect=connect,
             connection_class=connection_class,
-            init=init,
             setup=note_lending,
             reset=keep_as_is,
         )
