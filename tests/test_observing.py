@@ -58,6 +58,10 @@ async def test_a_first_run_is_backfill_and_not_live_lag(cloud, db, follow, app, 
     assert samples["followd_ingest_lag_seconds", "backfill", "wamp"] > 0
     assert samples["followd_ingest_lag_seconds", "live", "wamp"] == 0
     assert samples["followd_handler_lag_seconds", "effects", "live"] == 0
+    # The time left needs a pace, which only a later heartbeat reports.
+    await db.until(
+        "SELECT (report #>> '{wamp,backfill_logs_per_second}')::float8 > 0 FROM followd.replicas"
+    )
     status = await cli("status")
     assert status.out.startswith("Live Events are current; backfilling")
     assert re.search(r"backfill █*░+ \d+%, \d+ logs to go, about \d+ s left", status.out), (
