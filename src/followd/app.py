@@ -12,6 +12,7 @@ from followd.errors import FollowdError
 from followd.event import Event
 from followd.handler import BUILTIN_PREFIX, Handler, Kind, Options, is_async_of
 from followd.settings import Settings
+from followd.sources.credentials import TokenProvider
 from followd.text import explain, nearest
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ Lifespan = (
     Callable[["App"], AbstractAsyncContextManager[object]]
     | Callable[[], AbstractAsyncContextManager[object]]
 )
-TokenProvider = Callable[[], Awaitable[str]]
 
 _LISTENER_DEFAULTS = Options(start="now", concurrency=16)
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from followd.errors import FollowdError
+from followd.store.database import OLDEST_POSTGRES
 from followd.testing.postgres_account import Account, make_passable, own_folder
 
-OLDEST_MAJOR = 15
 BINARIES_VARIABLE = "FOLLOWD_POSTGRES_BIN"
 INSTALLED_MARKER = "installed"
 _PACKAGE_MANAGER_FOLDERS = (
@@ -25,11 +25,11 @@ _PACKAGE_MANAGER_FOLDERS = (
 
 def find_binaries(chosen: Path | None, major: int | None, account: Account) -> Path:
     """A folder with `initdb` and `postgres`: of version `major`, if existing data needs one."""
-    wanted = f"Postgres {major} (the data's version)" if major else f"Postgres {OLDEST_MAJOR}+"
+    wanted = f"Postgres {major} (the data's version)" if major else f"Postgres {OLDEST_POSTGRES}+"
 
     def suits(folder: Path) -> bool:
         found = major_version(folder, account)
-        return found is not None and (found == major if major else found >= OLDEST_MAJOR)
+        return found is not None and (found == major if major else found >= OLDEST_POSTGRES)
 
     if named := chosen or os.environ.get(BINARIES_VARIABLE):
         folder = Path(named).expanduser().resolve()
@@ -47,7 +47,7 @@ def find_binaries(chosen: Path | None, major: int | None, account: Account) -> P
     if importlib.util.find_spec("rattler") is None:
         problem = "with its `embedded` extra, followd would download it"
     else:
-        problem = _download(f"postgresql {major}.*" if major else f"postgresql >={OLDEST_MAJOR}")
+        problem = _download(f"postgresql {major}.*" if major else f"postgresql >={OLDEST_POSTGRES}")
         if found := next(filter(suits, _downloaded()), None):
             return found
     raise FollowdError(
