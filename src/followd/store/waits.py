@@ -13,7 +13,7 @@ _ROWS_A_STEP = 5000
 
 
 class PageTimes(NamedTuple):
-    """A row of `page_times`, which explains the fields."""
+    """A row of `page_times`. `sql/functions/known.sql` explains the fields."""
 
     stored_at: datetime | None
     next_time: datetime | None

@@ -1,7 +1,7 @@
 -- Work that waits for its handler's `delay` or `quiet_for`. store/waits.py calls these.
 --
--- dispatch/timing.py alone decides whether an Event is ready, from what `page_times` tells it. If
--- it is not, the log's rows of work are parked: their `due` is '-infinity', which takes them out of
+-- dispatch/timing.py alone decides whether an Event is ready, from what known.sql tells it. If it
+-- is not, the log's rows of work are parked: their `due` is '-infinity', which takes them out of
 -- the queue. Unparking only asks for another decision, so it is never wrong to do it early.
 
 -- The installation that parked work waits to hear from, as `work.waits_in` names it.
@@ -9,80 +9,6 @@ CREATE FUNCTION @fn.waits_in(_source text, _installation text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT _source || ' ' || _installation
 $$;
-
--- Whether a log will get no more Events: it was rewound, or is forbidden and has been muted, or its
--- name has since come to stand for another installation, whose notices say nothing of it.
-CREATE FUNCTION @fn.has_ended(_log @schema.logs) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT _log.state <> 'open' OR _log.trouble IS NULL AND _log.troubled_since IS NOT NULL
-        OR EXISTS (SELECT FROM @schema.acceptances a WHERE a.source = _log.source
-                     AND a.installation = _log.installation AND a.at > _log.stored_at)
-$$;
-
--- The log has had no other Event than those stored up to this time, or NULL. `_heard` is its
--- installation's `known_until`, which speaks only for a log that is stored to its head.
-CREATE FUNCTION @fn.log_heard_until(_log @schema.logs, _heard timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN _heard IS NOT NULL AND _log.head = _log.stored AND NOT _log.must_reread
-                     AND _log.trouble IS NULL AND NOT @fn.has_ended(_log)
-                THEN least(now(), _heard) END
-$$;
-
--- Every Event of the log from before this time is stored.
-CREATE FUNCTION @fn.log_known_until(_log @schema.logs, _heard timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE AS $$
-    SELECT greatest(least(now(), _log.newest, _log.stored_at), @fn.log_heard_until(_log, _heard))
-$$;
-
--- The sources whose lists are beyond doubt: some replica has each, and all that do could read it.
-CREATE FUNCTION @fn.surely_listed_sources() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT key FROM @fn.current_replicas(), jsonb_each(report) GROUP BY key
-        HAVING every(value @> '{"list_saved": true}' AND listings_saved IS NOT NULL));
-END $$;
-
--- Whether an installation has left its source's list, or the source is no longer followed.
-CREATE FUNCTION @fn.is_gone(_source text, _installation text, _replicas text[], _sure text[])
-RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT NOT EXISTS (SELECT FROM @schema.sources WHERE name = _source)
-        OR _source = ANY (_sure) AND NOT EXISTS (
-            SELECT FROM @schema.listings
-            WHERE replica = ANY (_replicas) AND source = _source AND installation = _installation)
-$$;
-
--- For each claimed page, given by its log and a sequence in it: what decides its Events' timing.
-CREATE FUNCTION @fn.page_times(_logs bigint[], _sequences bigint[], _with_next boolean)
-RETURNS TABLE (
-    stored_at timestamptz,
-    next_time timestamptz, next_stored_at timestamptz,  -- of the Event after the page, if stored
-    missing_next boolean,  -- the Events right after the page are lost, or the log stops there
-    known_until timestamptz, heard_until timestamptz, ended boolean, gone boolean, at timestamptz
-) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off
-SET plan_cache_mode = force_generic_plan SET jit = off AS $$
-DECLARE
-    replicas text[] := ARRAY(SELECT id FROM @fn.current_replicas());
-    sure text[] := @fn.surely_listed_sources();
-BEGIN
-    RETURN QUERY
-    SELECT page.stored_at, (following.head ->> 'at')::timestamptz, following.stored_at,
-           coalesce(following.after > page.upto OR following.head -> 'l' IS NOT NULL,
-                    l.stored > page.upto OR l.state <> 'open'),
-           @fn.log_known_until(l, i.known_until), @fn.log_heard_until(l, i.known_until),
-           @fn.has_ended(l), @fn.is_gone(l.source, l.installation, replicas, sure), now()
-    FROM unnest(_logs, _sequences) WITH ORDINALITY claimed (log, sequence, n)
-    LEFT JOIN LATERAL @fn.current_log(claimed.log) l ON true
-    LEFT JOIN LATERAL (
-        SELECT own.known_until FROM @schema.installations own
-        WHERE own.source = l.source AND own.name = l.installation LIMIT 1) i ON true
-    LEFT JOIN LATERAL (
-        SELECT p.upto, p.stored_at FROM @schema.pages p
-        WHERE p.log = claimed.log AND p.upto >= claimed.sequence ORDER BY p.upto LIMIT 1) page ON true
-    LEFT JOIN LATERAL (
-        SELECT p.after, p.stored_at, convert_from(p.body, 'UTF8')::json -> 0 AS head
-        FROM @schema.pages p WHERE _with_next AND p.log = claimed.log AND p.upto > page.upto
-        ORDER BY p.upto LIMIT 1) following ON true
-    ORDER BY claimed.n;
-END $$;
 
 -- Parks each log whose cursor is still at its position. `_awaits` is 'source' for work that needs
 -- its log known up to `_until`, and 'clock' for work that needs only the time to come. With
@@ -94,7 +20,8 @@ CREATE FUNCTION @fn.park(
 SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     one record;
-    handler_key integer;
+    handler_key integer := (SELECT key FROM @schema.handlers WHERE name = _name);
+    parked bigint[] := '{}';
 BEGIN
     -- If a crash forgets this, the work is only decided again.
     PERFORM set_config('synchronous_commit', 'off', true);
@@ -106,8 +33,8 @@ BEGIN
         FROM unnest(_logs, _positions, _until, _awaits) given (log, position, until, awaits),
              LATERAL @fn.current_log(given.log) l
     LOOP
-        handler_key := @fn.reclaim(_name, _epoch, _generation, one.log, one.position, NULL, false);
-        CONTINUE WHEN handler_key IS NULL;
+        CONTINUE WHEN
+            @fn.reclaim(_name, _epoch, _generation, one.log, one.position, NULL, false) IS NULL;
         UPDATE @schema.cursors SET holder = NULL
         WHERE log = one.log AND handler = handler_key AND holder = _replica;
         UPDATE @schema.work SET
@@ -117,14 +44,20 @@ BEGIN
             waits_in = CASE WHEN one.awaits = 'clock' THEN ''
                             ELSE @fn.waits_in(one.source, one.installation) END
         WHERE log = one.log AND handler = handler_key AND upto > one.position;
-        -- A silence is awaited only after a log's last Event. If another has been stored since the
-        -- claim, `unpark_grown` came too early to find this work.
-        IF NOT _timing ? 'delay'
-           AND (SELECT stored FROM @fn.current_log(one.log)) > @fn.passed(handler_key, one.log) + 1
-        THEN
-            PERFORM @fn.unpark(ARRAY(SELECT place FROM @fn.work_in(one.log, handler_key)));
-        END IF;
+        parked := parked || one.log;
     END LOOP;
+    IF _timing ? 'delay' THEN RETURN; END IF;
+
+    -- A silence is awaited only after a log's last Event. If another has been stored since the claim,
+    -- or is being stored, `unpark_grown` came too early to find this work. Any later page waits for
+    -- these locks, which come last so that the wait is brief.
+    PERFORM @fn.unpark(ARRAY(
+        SELECT w.place FROM unnest(parked) log
+        LEFT JOIN LATERAL (  -- Backwards, as in current_rows.sql.
+            SELECT stored FROM @schema.logs WHERE key BETWEEN log AND log
+            ORDER BY key DESC LIMIT 1 FOR SHARE SKIP LOCKED) l ON true
+        CROSS JOIN LATERAL (SELECT place FROM @fn.work_in(log, handler_key) OFFSET 0) w
+        WHERE l.stored IS NULL OR l.stored > @fn.passed(handler_key, log) + 1));
 END $$;
 
 -- Parks a log's work beside that of an upstream which is parked before it. Returns whether it did.
@@ -148,8 +81,8 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Makes rows of work due, but for any that is locked, and returns the handler of each. Their lag
--- counts from the end of their wait.
+-- Makes rows of work due, and returns the handler of each. Their lag counts from the end of their
+-- wait. It passes over a row that is being written, but not over one that a follower has pinned.
 CREATE FUNCTION @fn.unpark(_places tid[]) RETURNS integer[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -162,7 +95,7 @@ BEGIN
             since = CASE WHEN look_at IS NULL THEN since
                          ELSE greatest(since, least(waits_until, now())) END
         WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM @schema.work WHERE ctid = ANY (_places) FOR UPDATE SKIP LOCKED))
+            SELECT ctid FROM @schema.work WHERE ctid = ANY (_places) FOR NO KEY UPDATE SKIP LOCKED))
         RETURNING handler)
     SELECT ARRAY(TABLE unparked) INTO handlers;
     RETURN handlers;
