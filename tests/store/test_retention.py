@@ -68,3 +68,12 @@ async def test_whoever_needs_pruned_events_is_refused(cloud, db, follow, app, st
     await follow(modest)
     assert await db.effects(1, "late") == {"s": [2]}
     assert await db.effects() == {"s": [1, 2]}
+
+
+async def test_a_page_from_when_the_clock_was_behind_waits_for_those_before_it(start, db, store):
+    replica = await start()
+    for time in (OLD, None, None):
+        await replica.store("s", time=time)
+    await db.execute("UPDATE followd.pages SET stored_at = $1 WHERE upto = 3", OLD)
+    assert await prune(store, WEEK) == 1
+    assert await kept(db) == [("s", 2), ("s", 3)]

@@ -26,7 +26,7 @@ async def prune(database: Database, retention: timedelta) -> int:
         after = last if unfinished is None else unfinished - 1
 
 
-# This deletes only from the start of a log, since `newest` and `stored_at` never fall along it.
+# A page counts as no older than those before it, so that only the start of a log is ever deleted.
 _STEP = """
 WITH step AS (
     SELECT key, stored FROM @schema.logs WHERE key > $1 ORDER BY key LIMIT $2),
@@ -36,7 +36,7 @@ aged AS MATERIALIZED (
         WHERE log = step.key ORDER BY upto LIMIT 1)),
 expired AS (
     SELECT step.key AS log, oldest.upto FROM aged step, LATERAL (
-        SELECT upto, least(newest, stored_at) AS time FROM @schema.pages
+        SELECT upto, max(least(newest, stored_at)) OVER (ORDER BY upto) AS time FROM @schema.pages
         WHERE log = step.key AND upto <= coalesce(
             (SELECT min(after) FROM @schema.work WHERE log = step.key), step.stored)
         ORDER BY upto LIMIT $3) oldest
