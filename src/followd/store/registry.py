@@ -1,7 +1,7 @@
 """The handlers that the store knows: finding them, and registering them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import asyncpg
@@ -11,6 +11,9 @@ from followd.handler import RUNS_HANDLER, SOURCES, Handler
 from followd.postgres import locks, search_path
 from followd.postgres.database import Database, Queries
 from followd.text import nearest, printable
+
+_NOW_REACHES_BACK = timedelta(seconds=5)
+"""So that `start="now"` misses nothing if the source's clock is a little behind Postgres's."""
 
 _MAKE_DUE = """
 SELECT cardinality(@fn.unpark(ARRAY(
@@ -28,8 +31,8 @@ class Registered(NamedTuple):
 
 async def read_all(queries: Database | Queries) -> dict[str, asyncpg.Record]:
     rows = await queries.fetch(
-        "SELECT key, name, state, generation, sources, upstream, registered_at"
-        " FROM @schema.handlers"
+        "SELECT key, name, state, generation, sources, upstream, registered_at,"
+        " nullif(start_at, '-infinity') AS start_at FROM @schema.handlers"
     )
     return {row["name"]: row for row in rows}
 
@@ -107,36 +110,55 @@ async def save_definition(
     )
 
 
-async def queue_stored_logs(tx: Queries, handler: Handler) -> int:
-    """Queue every stored log for a handler that has no cursors.
+def start_of(handler: Handler, registered_at: datetime) -> datetime | None:
+    """The time that the handler's `start` stands for. None is the beginning."""
+    if handler.start == "now":
+        return registered_at - _NOW_REACHES_BACK
+    return handler.start if isinstance(handler.start, datetime) else None
 
-    A misdated Event, and all that follows it in its log, counts from when it was stored.
-    """
-    await tx.fetch(
-        """
-        UPDATE @schema.handlers SET start_at = coalesce($2, CASE
-            WHEN $3 THEN registered_at - interval '5s' ELSE '-infinity' END)
-        WHERE name = $1
-        """,
-        handler.name,
-        handler.start if isinstance(handler.start, datetime) else None,
-        handler.start == "now",
-    )
-    pruned_until = await tx.value(
+
+async def require_unpruned(
+    queries: Database | Queries,
+    name: str,
+    earliest: datetime | None,
+    log_ids: Sequence[str] | None = None,
+    installation: str | None = None,
+    *,
+    remedy: str = 'give it a `start` later than {}, or start="now"',
+) -> None:
+    """Raise if Events of the handler's sources, from `earliest` on, have been pruned."""
+    if pruned_until := await queries.value(
         """
         SELECT max(dated) FROM @schema.handlers h, @schema.pruned p
         JOIN @schema.logs l ON l.key = p.log, LATERAL (
             SELECT CASE WHEN @fn.is_misdated(p.newest, p.last_stored_at)
                         THEN p.last_stored_at ELSE p.newest END) pruned (dated)
-        WHERE h.name = $1 AND dated >= h.start_at AND l.source = ANY (h.sources)
+        WHERE h.name = $1 AND l.source = ANY (h.sources) AND l.stored > 0
+          AND ($2::timestamptz IS NULL OR dated >= $2)
+          AND ($3::text[] IS NULL OR l.log_id = ANY ($3))
+          AND ($4::text IS NULL OR l.installation = $4)
         """,
-        handler.name,
-    )
-    if pruned_until:
+        *(name, earliest, log_ids, installation),
+    ):
         raise FollowdError(
-            f"{handler.name!r} needs Events that FOLLOWD_RETENTION has pruned; "
-            f'give it a `start` later than {pruned_until.isoformat()}, or start="now"'
+            f"{name!r} needs Events that FOLLOWD_RETENTION has pruned; "
+            + remedy.format(pruned_until.isoformat())
         )
+
+
+async def queue_stored_logs(tx: Queries, handler: Handler) -> int:
+    """Store the handler's `start`, and queue every log from there. It must have no cursors.
+
+    A misdated Event, and all that follows it in its log, counts from when it was stored.
+    """
+    start = start_of(handler, (await find(tx, handler.name))["registered_at"])
+    await require_unpruned(tx, handler.name, start)
+    await tx.fetch(
+        "UPDATE @schema.handlers SET start_at = coalesce($2::timestamptz, '-infinity')"
+        " WHERE name = $1",
+        handler.name,
+        start,
+    )
     return int(
         await tx.value(
             """

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from followd.errors import FollowdError
 from followd.handler import Handler
+from followd.postgres import locks
 from followd.postgres.database import Database, Queries
+from followd.store import registry
+
+_CURSORS_A_STEP = 2000
 
 
 class Part(NamedTuple):
@@ -24,31 +27,16 @@ class Restart(NamedTuple):
     stored: int
 
 
-# A whole replay takes `start` from the code, and a partial one keeps what is stored.
-_CANDIDATES = """
-WITH h AS MATERIALIZED (
-    SELECT key, sources, CASE
-        WHEN NOT $2 THEN start_at WHEN $4 THEN registered_at - interval '5s'
-        ELSE coalesce($3::timestamptz, '-infinity') END AS start_at
-    FROM @schema.handlers WHERE name = $1),
-candidates AS (
-    SELECT l.key, l.log_id, l.stored, l.source, h.key AS handler, h.start_at, h.sources
-    FROM h, @schema.logs l
-    WHERE l.state <> 'erased' AND l.stored > 0
-      AND ($5::text[] IS NULL OR l.log_id = ANY ($5)) AND ($6::text IS NULL OR l.installation = $6)
-      AND ($7::timestamptz IS NULL OR l.newest >= $7) AND ($2 OR l.source = ANY (h.sources)))
-"""
-_PRUNED_UNTIL = f"""{_CANDIDATES}
-SELECT max(dated) FROM candidates c JOIN @schema.pruned p ON p.log = c.key, LATERAL (
-    SELECT CASE WHEN @fn.is_misdated(p.newest, p.last_stored_at)
-                THEN p.last_stored_at ELSE p.newest END) pruned (dated)
-WHERE dated >= greatest(c.start_at, $7) AND c.source = ANY (c.sources)
-"""
 # The queue says how far a handler has come. Its cursor stays behind pages that it did not want.
-_RESTARTS = f"""{_CANDIDATES}
+_RESTARTS = """
+WITH candidates AS MATERIALIZED (
+    SELECT l.key, l.log_id, l.stored FROM @schema.logs l
+    WHERE l.state <> 'erased' AND l.stored > 0 AND ($2 OR l.source = ANY ($3))
+      AND ($5::text[] IS NULL OR l.log_id = ANY ($5)) AND ($6::text IS NULL OR l.installation = $6)
+      AND ($7::timestamptz IS NULL OR l.newest >= $7))
 SELECT key, log_id, coalesce(after, stored), stored
-FROM candidates, @fn.restart_point(key, start_at, $7) after
-WHERE $2 OR after < stored AND after <= coalesce(@fn.passed(handler, key), stored)
+FROM candidates, @fn.restart_point(key, coalesce($4::timestamptz, '-infinity'), $7) after
+WHERE $2 OR after < stored AND after <= coalesce(@fn.passed($1, key), stored)
 ORDER BY key
 """
 
@@ -57,15 +45,41 @@ async def find_restarts(
     queries: Database | Queries, handler: Handler, part: Part | None
 ) -> list[Restart]:
     """With no `part`, every log. Refuses if any of the Events to come again has been pruned."""
-    start = handler.start if isinstance(handler.start, datetime) else None
-    arguments = (handler.name, part is None, start, handler.start == "now", *(part or Part()))
-    if pruned_until := await queries.value(_PRUNED_UNTIL, *arguments):
-        later = f"later than {pruned_until.isoformat()}"
-        remedy = f"pass a --since {later}" if part else f'give it a `start` {later}, or start="now"'
-        raise FollowdError(
-            f"{handler.name!r} needs Events that FOLLOWD_RETENTION has pruned; {remedy}"
+    row = await registry.find(queries, handler.name)
+    # A partial replay keeps the `start` that is stored, and a whole one takes it from the code.
+    if part:
+        start = row["start_at"]
+        await registry.require_unpruned(
+            queries,
+            handler.name,
+            max(filter(None, (start, part.since)), default=None),
+            part.log_ids,
+            part.installation,
+            remedy="pass a --since later than {}",
         )
-    return [Restart(*row) for row in await queries.fetch(_RESTARTS, *arguments)]
+    else:
+        start = registry.start_of(handler, row["registered_at"])
+        await registry.require_unpruned(queries, handler.name, start)
+    arguments = (row["key"], part is None, row["sources"], start, *(part or Part()))
+    return [Restart(*each) for each in await queries.fetch(_RESTARTS, *arguments)]
+
+
+async def add_cursors(database: Database, key: int, restarts: Sequence[Restart]) -> None:
+    """Give the handler a cursor in each of these logs, so that `move_back` need not stop ingest.
+
+    Ingest adds a missing cursor itself, and would fail on one that a replay has yet to commit.
+    So they are added in short transactions of their own. A cursor alone makes nothing owed.
+    """
+    for first in range(0, len(restarts), _CURSORS_A_STEP):
+        step = restarts[first : first + _CURSORS_A_STEP]
+        async with database.transaction(timeout=None) as tx:
+            await tx.fetch(locks.STOP_QUEUEING)
+            await tx.fetch(
+                "SELECT @fn.add_cursors($1, $2, $3)",
+                key,
+                [each.log for each in step],
+                [each.after for each in step],
+            )
 
 
 async def move_back(tx: Queries, key: int, restarts: Sequence[Restart]) -> None:

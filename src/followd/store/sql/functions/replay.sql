@@ -28,15 +28,26 @@ BEGIN
             WHERE r.at >= earliest);
 END $$;
 
+-- A log has no cursor for a handler that none of its pages was ever queued for. The caller holds
+-- the queue's lock.
+CREATE FUNCTION @fn.add_cursors(_handler integer, _logs bigint[], _positions bigint[])
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    -- Not ON CONFLICT, which would keep ingest waiting for a transaction that is moving a cursor.
+    INSERT INTO @schema.cursors (log, handler, position)
+    SELECT given.log, _handler, given.position FROM unnest(_logs, _positions) given (log, position)
+    LEFT JOIN LATERAL @fn.current_cursor(given.log, _handler) c ON true WHERE c.place IS NULL;
+END $$;
+
 -- Makes a handler owed all that follows these sequences, each of which it has reached. The caller
--- holds the handler's lock and the queue's.
+-- holds the handler's lock. Once `add_cursors` has committed, ingest may go on beside this.
 CREATE FUNCTION @fn.move_back(_handler integer, _logs bigint[], _afters bigint[])
 RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off AS $$
 BEGIN
     -- Every other writer locks a cursor first too, so this cannot deadlock. A cursor stands behind
-    -- pages that were never queued, and has no row if none was.
+    -- pages that were never queued.
     INSERT INTO @schema.cursors AS c (log, handler, position)
     SELECT log, _handler, after FROM unnest(_logs, _afters) back (log, after)
     ON CONFLICT (log, handler) DO UPDATE SET
@@ -45,21 +56,23 @@ BEGIN
         left_for = NULL, traceback = NULL;
 
     -- Work that was live stays so, and keeps its age. The past goes before it, as backfill.
+    -- A row that ingest lengthens meanwhile ends past the `stored` that this statement sees.
     WITH back AS (SELECT * FROM unnest(_logs, _afters) back (log, after)),
     gone AS (
         DELETE FROM @schema.work w USING back WHERE w.log = back.log AND w.handler = _handler
-        RETURNING w.log, w.after, w.live,
+        RETURNING w.log, w.after, w.upto, w.live,
                   -- Work that was out of the queue has not been lagging.
                   CASE WHEN w.due > '-infinity' THEN w.since ELSE now() END AS since),
     owed AS MATERIALIZED (
         SELECT log, min(after) AS after, min(after) FILTER (WHERE live) AS live_after,
-               min(since) AS since, min(since) FILTER (WHERE live) AS live_since
-        FROM (TABLE gone UNION ALL SELECT log, after, false, now() FROM back) ranges GROUP BY log)
+               min(since) AS since, min(since) FILTER (WHERE live) AS live_since, max(upto) AS upto
+        FROM (TABLE gone UNION ALL SELECT log, after, NULL, false, now() FROM back) ranges
+        GROUP BY log)
     INSERT INTO @schema.work (log, handler, after, upto, live, since)
     SELECT o.log, _handler, lane.after, lane.upto, lane.live, lane.since
     FROM owed o, @fn.current_log(o.log) l, LATERAL (VALUES
-        (o.after, coalesce(o.live_after, l.stored), false, o.since),
-        (o.live_after, l.stored, true, o.live_since)) lane (after, upto, live, since)
+        (o.after, coalesce(o.live_after, greatest(l.stored, o.upto)), false, o.since),
+        (o.live_after, greatest(l.stored, o.upto), true, o.live_since)) lane (after, upto, live, since)
     WHERE lane.after < lane.upto;
 
     -- An Event that has ended a process stays known, so that it does not do so afresh.
