@@ -8,6 +8,8 @@ import asyncpg
 import pytest
 
 from followd import App, Client, FollowdError
+from followd.postgres.database import Database
+from followd.postgres.migrate import migrate
 from followd.postgres.release import FUNCTION_SET, SCHEMA_VERSION
 from tests.support.database import PATIENCE, record, upto
 from tests.support.releases import make_successor, running
@@ -153,3 +155,17 @@ async def test_the_functions_that_run_as_the_owner_are_closed_by_default(db):
         ("client_read", ["search_path=pg_catalog, pg_temp"], False),
         ("find_events", ["search_path=pg_catalog, pg_temp"], False),
     ]
+
+
+@pytest.mark.parametrize("column", ["name text", "version text", "version bigint DEFAULT 20240101"])
+async def test_another_programs_migrations_are_not_taken_for_the_ledger(dsn, db, column):
+    await db.execute(
+        f"CREATE SCHEMA theirs; CREATE TABLE theirs.migrations ({column});"
+        " INSERT INTO theirs.migrations DEFAULT VALUES"
+    )
+    database = await Database.open(dsn, "theirs")
+    try:
+        with pytest.raises(FollowdError, match="holds other things"):
+            await migrate(database)
+    finally:
+        await database.close()

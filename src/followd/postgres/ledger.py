@@ -55,7 +55,8 @@ async def read_ledger(queries: Database | Queries) -> Ledger:
     )
     ledger = Ledger(queries.schema, 0, [])
     try:
-        if "migrations" in tables:
+        # Other programs keep a table named `migrations` too.
+        if {"migrations", "logs", "cursors", "pages"} <= set(tables):
             reached = await queries.value("SELECT max(version) FROM @schema.migrations")
             ledger = ledger._replace(version=reached)
         if ledger.version and "releases" in tables:
