@@ -3,9 +3,11 @@
 import asyncio
 import gc
 
+import asyncpg
 import pytest
 
 from followd import App, Client, FollowdError, Installation
+from followd.store.logs import Logs
 from tests.client.stored import prune, put
 from tests.client.test_client import waiting
 from tests.support.database import PATIENCE, poll, upto
@@ -204,7 +206,9 @@ async def test_bad_arguments_are_refused_before_anything_is_read(client):
 
 async def test_another_installations_log_is_like_an_unknown_one(cloud, db, follow, new_role, cli):
     async def installations():
-        return [Installation(name, cloud.installation(name).token) for name in ("acme", "beta")]
+        return [
+            Installation(each, token=cloud.installation(each).token) for each in ("acme", "beta")
+        ]
 
     role, url = await new_role()
     await db.execute(
@@ -252,3 +256,28 @@ async def test_another_installations_log_is_like_an_unknown_one(cloud, db, follo
             await client.wait_for_run("s", "r", installation="beta", timeout=0.1)
         for stranger in strangers:
             assert stranger.cancel()
+
+
+async def test_erasing_an_id_that_only_looks_like_a_rewound_logs(dsn, db, store, client):
+    for log_id in ("s", "t", "t#2"):
+        await put(dsn, log_id, "r started")
+    key = await db.value("SELECT key FROM followd.logs WHERE log_id = 's'")
+    assert await Logs(store, "wamp", "default").restart(key, 1, 0, None) == "s#2"
+    assert await client.erase("t#2") == 1
+    async with asyncio.timeout(PATIENCE):
+        assert await client.erase("s#2#3") == 0
+    assert await db.rows("SELECT log_id FROM followd.events ORDER BY 1") == [("s",), ("t",)]
+
+
+async def test_a_waiter_polls_if_listening_is_refused(dsn, client, monkeypatch):
+    refused = asyncio.Event()
+
+    async def refuse(*_):
+        refused.set()
+        raise asyncpg.FeatureNotSupportedError("LISTEN is not supported")
+
+    monkeypatch.setattr(asyncpg.Connection, "add_listener", refuse)
+    waiter = asyncio.create_task(client.wait_for_run("s", "r", timeout=PATIENCE))
+    await refused.wait()
+    await put(dsn, "s", "r completed")
+    assert (await waiter).sequence == 1

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, NoReturn, TypeVar
 
+import asyncpg
+
 from followd.client.reads import Answer, Question, answer
 from followd.errors import FollowdError
 from followd.postgres.connecting import CONNECT_TIMEOUT
@@ -121,7 +123,8 @@ class Subscriptions:
             await asyncio.sleep(_POLL_WITHOUT_LISTEN)
             self._ring_all()
         while True:
-            with suppress(DatabaseUnavailable):
+            # Whatever keeps it from listening, the waiters are left to poll.
+            with suppress(FollowdError, asyncpg.PostgresError):
                 async with self._database.dedicated(CONNECT_TIMEOUT) as queries:
                     async with asyncio.timeout(CONNECT_TIMEOUT):
                         for name in ("logs", "runs"):

@@ -118,17 +118,3 @@ LANGUAGE sql STABLE AS $$
       AND @fn.is_visible(l.installation, _arguments ->> 'installation')
     LIMIT 1
 $$;
-
--- Erases `log_id` only if it is known to be `installation`'s. An unknown id is not barred, as it is
--- by `client_erase_log`, because it may yet turn out to be another installation's.
-CREATE FUNCTION @fn.client_erase_own_log(_arguments jsonb) RETURNS TABLE (fields json, body bytea)
-LANGUAGE plpgsql AS $$
-BEGIN
-    -- The address is the one that `client_erase_log` takes from the id.
-    IF (SELECT bool_and(l.installation = _arguments ->> 'installation')
-        FROM @fn.logs_at(regexp_replace(_arguments ->> 'log_id', '#[0-9]+$', '')) l) THEN
-        RETURN QUERY SELECT * FROM @fn.client_erase_log(_arguments);
-    ELSE
-        RETURN QUERY SELECT json_build_array(0), NULL::bytea;
-    END IF;
-END $$;

@@ -1,3 +1,5 @@
+-- Erasing a log, or all of an installation.
+
 -- Waits for the handlers that are at work in these logs, and lets no other start there. It comes
 -- before any lock that ingest needs.
 CREATE FUNCTION @fn.await_handlers(_keys bigint[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -41,8 +43,7 @@ END $$;
 CREATE FUNCTION @fn.client_erase_log(_arguments jsonb) RETURNS TABLE (fields json, body bytea)
 LANGUAGE plpgsql AS $$
 DECLARE
-    -- Only a rewind gives a log an id that ends in # and a number.
-    _address text := regexp_replace(_arguments ->> 'log_id', '#[0-9]+$', '');
+    _address text := @fn.address_of(_arguments ->> 'log_id');
     _source text;
     _installation text;
     _events bigint;
@@ -57,11 +58,25 @@ BEGIN
         UPDATE @schema.logs l SET state = 'erased'
         WHERE l.address = _address AND l.state <> 'rewound'
         RETURNING l.source, l.installation INTO _source, _installation;
-        EXIT WHEN FOUND;
+        -- With no log there, the address is itself the id of a rewound log, and so nobody's.
+        EXIT WHEN FOUND OR NOT EXISTS (SELECT FROM @fn.logs_at(_address));
     END LOOP;
     _events := @fn.empty_logs(ARRAY(SELECT l.key FROM @fn.logs_at(_address) l), NULL);
     PERFORM @fn.nudge(_source, _installation);
     RETURN QUERY SELECT json_build_array(_events), NULL::bytea;
+END $$;
+
+-- Erases `log_id` only if it is known to be `installation`'s. An unknown id is not barred, as it is
+-- by `client_erase_log`, because it may yet turn out to be another installation's.
+CREATE FUNCTION @fn.client_erase_own_log(_arguments jsonb) RETURNS TABLE (fields json, body bytea)
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF (SELECT bool_and(l.installation = _arguments ->> 'installation')
+        FROM @fn.logs_at(@fn.address_of(_arguments ->> 'log_id')) l) THEN
+        RETURN QUERY SELECT * FROM @fn.client_erase_log(_arguments);
+    ELSE
+        RETURN QUERY SELECT json_build_array(0), NULL::bytea;
+    END IF;
 END $$;
 
 -- Erases a bounded part of an installation. A log keeps the name until its last page has gone, and
