@@ -3,10 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-import msgspec
-
 from followd.postgres.database import Database, Queries
-from followd.store.claims import ClaimedPage, hold_for
+from followd.store.claims import ClaimedPage, deployment, hold_for
 from followd.store.cursors import Cursor, Cursors
 
 WAKE_KEY = 0
@@ -54,16 +52,12 @@ class CursorsAndSkips(Cursors):
             await self._write(sql, cursor.log, to, cursor.epoch)
 
     async def claim_skip(self, tx: Queries | None, log: int) -> ClaimedPage | None:
-        handler = self._handler
         rows = await (tx or self._db).fetch(
             "SELECT * FROM @fn.claim_skip($1, $2, $3, $4, $5, $6, $7, $8)",
             self._db.tag,
-            handler.name,
-            handler.kind,
-            handler.version,
-            msgspec.json.encode(handler.filter).decode(),
-            handler.after,
-            hold_for(handler),
+            *deployment(self._handler),
+            self._handler.kind,
+            hold_for(self._handler),
             log,
         )
         return ClaimedPage(*rows[0]) if rows else None

@@ -57,7 +57,6 @@ class EmbeddedPostgres:
     and `postgres`; by default FOLLOWD_POSTGRES_BIN, else one found on the machine, else downloaded.
     """
 
-    default_folder = staticmethod(default_folder)
     temporary = staticmethod(temporary)
 
     def __init__(

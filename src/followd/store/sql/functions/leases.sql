@@ -100,7 +100,8 @@ CREATE FUNCTION @fn.followed_pending_logs() RETURNS SETOF @schema.logs LANGUAGE 
         (source, installation) IN (TABLE listed) OR source NOT IN (SELECT source FROM listed))
 $$;
 
--- Each listed installation with what each has yet to store, and judged. The first state that fits is given.
+-- Each listed installation, with the first state that fits it. Its lag is how long a live log has
+-- been waiting to be stored.
 CREATE FUNCTION @fn.installation_states()
 RETURNS TABLE (
     source text, name text, leader text, state text, connected boolean, sweeping boolean,

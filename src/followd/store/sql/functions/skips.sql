@@ -18,7 +18,8 @@ LANGUAGE sql STABLE AS $$
         NULL::@fn.skip_try, CASE WHEN _skip.settled_at IS NULL THEN _skip.settled_by::jsonb END)
 $$;
 
--- Whether the handler has passed the Event. If not, a replay by 0.1 is about to give it in order.
+-- Whether the handler has passed the Event. If not, it was reset since, and the Event may yet come
+-- in order.
 CREATE FUNCTION @fn.is_passed(_skip @schema.omissions, _handler integer) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT coalesce((SELECT position FROM @fn.current_cursor(_skip.log, _handler)), 0) >= _skip.upto
@@ -35,7 +36,7 @@ $$;
 -- as a page of one, or nothing. Its `epoch` is a token for this try and its `position` is -1, so
 -- nothing that is written about the call can take effect on the log's cursor.
 CREATE FUNCTION @fn.claim_skip(
-    _replica text, _name text, _kind text, _version integer, _filter jsonb, _upstream text,
+    _replica text, _name text, _version integer, _filter jsonb, _upstream text, _kind text,
     _hold interval, _log bigint
 ) RETURNS SETOF @fn.claimed_page LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
