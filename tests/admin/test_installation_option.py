@@ -1,10 +1,14 @@
 """`--installation`, and what the commands say of many installations without it."""
 
 import resource
+from datetime import timedelta
 
+import msgspec
 import pytest
 
 from followd.admin import open_files
+from followd.admin.installation_summary import read_summary_of
+from tests.support.database import record
 from tests.support.many import app as app
 from tests.support.many import env as env
 from tests.support.many import seen as seen
@@ -142,3 +146,33 @@ async def test_run_raises_the_soft_limit(launch):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     await replica.logs.seen("started")
     assert resource.prlimit(replica.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
+
+
+async def test_the_only_installation_has_the_figures_of_the_whole(db, store, follow, app, tokens):
+    app.handler("late", delay=timedelta(hours=1))(record)
+    acme = tokens.add("acme")
+    follower = await follow(app)
+    acme.append("overdue"), acme.append("waiting"), acme.append("fails", data={"fails": True})
+    await db.effects(2), await db.failure("fails")
+    await db.until("SELECT count(*) = 3 FROM followd.work WHERE look_at IS NOT NULL")
+    await follower.stop()
+    await db.execute(
+        """
+        UPDATE followd.work SET since = now() - interval '1h', live = true;
+        UPDATE followd.work SET waits_until = now() - interval '10min'
+        WHERE log = (SELECT key FROM followd.logs WHERE log_id = 'overdue');
+        UPDATE followd.logs SET head = 4, behind_since = now() - interval '5min';
+        UPDATE followd.logs SET trouble = 'a gap' WHERE log_id = 'fails'
+        """
+    )
+
+    async def figures(installation):
+        summary = await read_summary_of(store, installation)
+        for part in (*summary.sources, *summary.handlers):
+            for lane in (part.live, part.backfill):
+                lane.lag_seconds //= 60
+        return msgspec.to_builtins(summary)
+
+    whole = await figures(None)
+    assert whole["handlers"][-1]["live"] == {"logs": 1, "events": 1, "lag_seconds": 10}
+    assert await figures("acme") == whole

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from followd.testing.wamp import wire
 from tests.support.relay import edge as edge
 from tests.support.relay import reply
 
@@ -85,3 +86,11 @@ async def test_an_outage_is_waited_out_once_for_all_installations(stored, cli, e
     result = await cli("doctor", APP, WAMP_API=edge.url, WAMP_TOKEN=None, WAMP_TOKEN_DIR=folder)
     assert (result.status, "40 could not be checked" in result.out) == (69, True), result
     assert result.err.count("Waiting for the source") == 1
+
+
+async def test_a_malformed_notice_is_no_match(cloud, stored, cli, monkeypatch):
+    cloud.append("never-stored")
+    notice = wire.notice
+    monkeypatch.setattr(wire, "notice", lambda *head: notice(*head) if head[0] == "s" else b"{")
+    result = await cli("verify")
+    assert (result.status, "1 could not be checked" in result.out) == (69, True)

@@ -4,8 +4,10 @@ import msgspec
 
 from followd.admin.names import concerning
 from followd.postgres.database import Database
-from followd.store.summary import Summary
+from followd.store.summary import Summary, read_summary
 
+# This applies the rules of `read_summary` and of `backlogs` to one installation's logs. A test
+# compares the two on a store that has no other.
 _OF_ONE = """
 WITH states AS MATERIALIZED (SELECT * FROM @fn.installation_states() WHERE name = $1),
 own AS MATERIALIZED (
@@ -68,8 +70,11 @@ SELECT json_build_object(
 """
 
 
-async def narrowed(database: Database, summary: Summary, installation: str) -> Summary:
-    """The replicas, and the handlers' states, stay as they are, since they bear on every name."""
+async def read_summary_of(database: Database, installation: str | None) -> Summary:
+    """None stands for all. The replicas and the handlers' states bear on every name, and stay."""
+    summary = await read_summary(database)
+    if installation is None:
+        return summary
     async with database.transaction() as tx:
         own = msgspec.json.decode(await tx.value(_OF_ONE, installation))
     whole = msgspec.to_builtins(summary)

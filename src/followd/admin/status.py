@@ -4,10 +4,10 @@ from datetime import datetime
 
 import msgspec
 
-from followd.admin.installation_summary import narrowed
+from followd.admin.installation_summary import read_summary_of
 from followd.installation import DEFAULT
 from followd.postgres.database import Database
-from followd.store.summary import SourceSummary, Summary, read_summary
+from followd.store.summary import SourceSummary, Summary
 
 SHOWN = 20
 
@@ -175,9 +175,7 @@ SELECT json_build_object(
 async def read_status(
     database: Database, shown: int = SHOWN, *, installation: str | None = None
 ) -> Status:
-    summary = await read_summary(database)
-    if installation is not None:
-        summary = await narrowed(database, summary, installation)
+    summary = await read_summary_of(database, installation)
     async with database.transaction() as tx:
         details = msgspec.json.decode(await tx.value(_DETAILS, shown, installation))
     left = {source.name: _seconds_left(source) for source in summary.sources}

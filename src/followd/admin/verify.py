@@ -2,24 +2,20 @@
 
 import asyncio
 import time
-from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from followd.admin.deep_comparison import DeepComparison, Mismatch
 from followd.admin.installations import require_own_logs
 from followd.admin.sweep import Sweep
-from followd.admin.waiting import until_stored
 from followd.admin.wording import command_line
-from followd.client import reads
-from followd.event import Notice, Record, record_of
-from followd.ingest.budget import Budget
+from followd.event import Notice
 from followd.ingest.proof import Proof
 from followd.postgres.database import Database
 from followd.settings import Settings
-from followd.sources.envelope import decode_any
 from followd.sources.installation_list import InstallationList
-from followd.sources.source import Page, Source, SourceError, Unavailable
+from followd.sources.source import Source
 from followd.store import leases
 from followd.store.fence import Fence
 from followd.store.logs import Logs
@@ -27,8 +23,7 @@ from followd.store.logs import Logs
 _LEADER_STALL, _LEADER_TIMEOUT, _REPAIR_STALL = 2.0, 30.0, 120.0
 _LEADER_TIMEOUT_AFTER_OUTAGE = 45.0
 """After a release, the leader may be told to stay away for 30 seconds."""
-_TRIES = 6
-_MOST_UNCHECKED_IN_A_ROW = 3
+_POLL = 0.1
 
 # A log that was erased before any source announced it has the source '', and one of an erased
 # installation has no name. Those are read only if they were announced.
@@ -40,6 +35,13 @@ FROM @schema.logs
 WHERE state <> 'rewound' AND (
     source = $1 AND installation = $2
     OR address = ANY ($3) AND (source = '' OR source = $1 AND installation = ''))
+"""
+_BEHIND = """
+SELECT wanted.address, coalesce(l.stored, 0)
+FROM unnest($1::text[], $2::bigint[]) wanted (address, head)
+LEFT JOIN @schema.logs l ON l.address = wanted.address AND l.state <> 'rewound'
+WHERE l.key IS NULL OR l.state = 'open' AND (l.stored < wanted.head OR l.must_reread)
+  AND (l.trouble IS NULL OR l.retry_at <= now())
 """
 _RETRY_SET_ASIDE = """
 UPDATE @schema.logs SET retry_at = now()
@@ -54,13 +56,6 @@ WHERE l.source = $1 AND l.installation = $2 AND l.state = 'open' AND l.stored - 
   + (SELECT coalesce(sum(upto - after), 0) FROM @schema.omissions
      WHERE log = l.key AND kind = 'gap' AND after >= kept.start)
 """
-
-
-class Mismatch(NamedTuple):
-    log_id: str
-    kind: Literal["behind", "differs", "gone", "set aside", "not checked"]
-    detail: str
-    """What is wrong and, where there is one, the remedy."""
 
 
 class _Log(NamedTuple):
@@ -88,7 +83,6 @@ class Verification:
     ) -> None:
         self._on_wait = on_wait
         self._met_outage = False
-        self._unchecked_in_a_row = 0
         self._proof = Proof(source.patient(self._waiting), database, read_only=not repair)
         self._fence: Fence | None = None
         self._source = self._proof.source
@@ -96,15 +90,21 @@ class Verification:
         self._owner = source.name, source.installation
         self._database = database
         self._repairs = repair
-        self._budget = Budget(source.rate, reserve, time.monotonic())
+        self._reserve = reserve
         self._before: dict[str, _Log] = {}
         self._caught_up: dict[str, _Log] = {}
         self._sweep = Sweep([])
-        self._unlisted = 0
+        self.hidden_logs = 0
+        """Stored logs that the source does not show, which is no sign that they are gone."""
 
     @property
     def logs(self) -> int:
         return sum(head > 0 for head in self._sweep.heads.values())
+
+    @property
+    def malformed_notices(self) -> int:
+        """Each may have told of a log that is behind."""
+        return self._sweep.unreadable
 
     def _waiting(self, why: str) -> None:
         self._met_outage = True
@@ -158,7 +158,7 @@ class Verification:
         So every log is looked at again after each wait, not only those that were waited for.
         """
         swept, heads, waited_for = self._sweep.heads, self._unmatched(), None
-        while await until_stored(self._database, heads, stall_timeout):
+        while await _until_stored(self._database, heads, stall_timeout):
             logs = await self._stored_logs()
             behind = {
                 address: log
@@ -171,16 +171,18 @@ class Verification:
             heads, waited_for = {address: swept[address] for address in behind}, behind
 
     async def mismatches(self, *, deep: bool) -> AsyncIterator[Mismatch]:
-        self._source.on_quota = lambda quota: self._budget.observe(quota, time.monotonic())
+        pages = DeepComparison(self._source, self._database, self._reserve) if deep else None
         now = self._caught_up or await self._stored_logs()
         for address in sorted(self._sweep.heads.keys() | now.keys()):
             log = now.get(address, _Log(address))
-            if not log.erased and (mismatch := await self._compare(address, log, deep)):
+            if not log.erased and (mismatch := await self._compare(address, log, pages)):
                 yield mismatch
         for (log_id,) in await self._database.fetch(_MISSING_PAGES, *self._owner):
             yield Mismatch(log_id, "differs", "stored Events have gone; restore them from a backup")
 
-    async def _compare(self, address: str, log: _Log, deep: bool) -> Mismatch | None:
+    async def _compare(
+        self, address: str, log: _Log, pages: DeepComparison | None
+    ) -> Mismatch | None:
         head, before = self._sweep.heads.get(address), self._before.get(address, _Log(address))
         if log.set_aside_for:
             remedy = f"`{command_line('accept-gap', log.log_id)}` goes on past it"
@@ -188,7 +190,7 @@ class Verification:
         if head is None:
             hidden = self._source.hides_logs or before.of_former_installation
             if before.stored and (hidden or self._sweep.unreadable):
-                self._unlisted += 1
+                self.hidden_logs += 1
             elif before.stored:
                 remedy = f"if it was deleted, `{command_line('erase', log.log_id)}` does so here"
                 return Mismatch(log.log_id, "gone", f"the source no longer announces it; {remedy}")
@@ -199,15 +201,9 @@ class Verification:
         elif before.log_id == log.log_id and head < before.stored:
             detail = f"{before.stored} Events are stored, but the source has only {head}"
             return Mismatch(log.log_id, "differs", detail)
-        elif deep:
-            return await self._difference(address, log)
+        elif pages:
+            return await pages.difference(address, log.log_id, log.stored)
         return None
-
-    def notes(self) -> Iterator[str]:
-        if self._unlisted:
-            yield f"{self._unlisted:,} stored logs are no longer shown, so were not compared."
-        if self._sweep.unreadable:
-            yield f"{self._sweep.unreadable:,} notices were malformed, so were not compared."
 
     async def _stored_logs(self) -> dict[str, _Log]:
         rows = await self._database.fetch(_STORED, *self._owner, list(self._sweep.heads))
@@ -221,62 +217,15 @@ class Verification:
             or (not log.erased and (log.stored != head or log.set_aside_for))
         }
 
-    async def _difference(self, address: str, log: _Log) -> Mismatch | None:
-        """The first stored Event that the source shows differently, or not at all."""
-        position = 0
-        page = Page([])
-        while position < log.stored:
-            events, position, _ = await reads.read(self._database, log.log_id, position)
-            for event in events:
-                try:
-                    if not page.records or page.records[-1].sequence < event.sequence:
-                        page = await self._page(address, event.sequence - 1)
-                except SourceError as error:
-                    return self._unread(log, event.sequence, error)
-                if not _shows(page, record_of(event)):
-                    detail = f"Event {event.sequence} is not the same at the source"
-                    return Mismatch(log.log_id, "differs", detail)
-            if not events:
-                break
-        return None
 
-    def _unread(self, log: _Log, sequence: int, error: SourceError) -> Mismatch:
-        """A source that fails says nothing of the Event. If it keeps failing, this raises."""
-        detail = f"Event {sequence} cannot be read again: {error}"
-        if not (isinstance(error, Unavailable) or error.is_server_error):
-            return Mismatch(log.log_id, "differs", detail)
-        self._unchecked_in_a_row += isinstance(error, Unavailable)
-        if self._unchecked_in_a_row > _MOST_UNCHECKED_IN_A_ROW:
-            raise error
-        return Mismatch(log.log_id, "not checked", detail)
-
-    async def _page(self, address: str, after: int) -> Page:
-        limit = self._source.page_size
-        for _ in range(1, _TRIES):
-            try:
-                return await self._paid_page(address, after, limit)
-            except SourceError as error:
-                if isinstance(error, Unavailable) and (limit == 1 or error.retry_after):
-                    raise  # The request has waited for the source already.
-            limit = 1  # A later Event, which was never stored, may be what spoils the page.
-        return await self._paid_page(address, after, limit)
-
-    async def _paid_page(self, address: str, after: int, limit: int) -> Page:
-        await asyncio.sleep(self._budget.delay(time.monotonic(), backfill=True))
-        self._budget.spend(time.monotonic())
-        page = await self._source.page(address, after, limit)
-        self._unchecked_in_a_row = 0
-        return page
-
-
-def _shows(page: Page, stored: Record) -> bool:
-    """Whether the page has this Event unchanged, or says that it has been dropped."""
-    index = bisect_left(page.records, stored.sequence, key=lambda record: record.sequence)
-    if stored.marks_loss or index == len(page.records):
-        return stored.marks_loss
-    shown = page.records[index]
-    return (
-        shown.marks_loss
-        or shown.envelope == stored.envelope
-        or decode_any(bytes(shown.envelope)) == decode_any(bytes(stored.envelope))
-    )
+async def _until_stored(database: Database, heads: Mapping[str, int], stall_timeout: float) -> bool:
+    """Return once each address is stored to its head or set aside. False if they all stall."""
+    last, progress_at = None, time.monotonic()
+    while rows := await database.fetch(_BEHIND, list(heads), list(heads.values())):
+        if (stored := {row[0]: row[1] for row in rows}) != last:
+            last, progress_at = stored, time.monotonic()
+        elif time.monotonic() - progress_at > stall_timeout:
+            return False
+        heads = {address: heads[address] for address in stored}
+        await asyncio.sleep(_POLL + len(heads) / 20_000)
+    return True

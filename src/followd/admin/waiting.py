@@ -1,16 +1,16 @@
-"""Waiting until ingest, or a handler, has caught up."""
+"""`followd wait`: waiting until a handler has caught up, and saying why it will not."""
 
 import asyncio
-import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
+from followd.admin.installation_summary import read_summary_of
 from followd.admin.names import require_installation
 from followd.admin.wording import counted
 from followd.errors import FollowdError
 from followd.postgres.database import Database
 from followd.store import registry
-from followd.store.summary import read_summary
+from followd.store.summary import HandlerSummary, Summary
 from followd.text import printable
 
 _POLL = 0.1
@@ -33,12 +33,14 @@ _PENDING_HEADS = """
 SELECT address, head FROM @fn.followed_pending_logs()
 WHERE source = ANY ($1) AND installation = coalesce($2, installation)
 """
-_BEHIND = """
-SELECT wanted.address, coalesce(l.stored, 0)
-FROM unnest($1::text[], $2::bigint[]) wanted (address, head)
-LEFT JOIN @schema.logs l ON l.address = wanted.address AND l.state <> 'rewound'
-WHERE l.key IS NULL OR l.state = 'open' AND (l.stored < wanted.head OR l.must_reread)
-  AND (l.trouble IS NULL OR l.retry_at <= now())
+# A head falls when its log is rewound or muted. Events that a log has been set aside before are
+# still missing, but nothing is known to be missing from a log whose reread has been given up.
+_STILL_UNSTORED = """
+SELECT address, awaited.head
+FROM unnest($1::text[], $2::bigint[]) awaited (address, head)
+JOIN @fn.followed_pending_logs() l USING (address)
+WHERE l.stored < least(awaited.head, l.head)
+   OR l.must_reread AND (l.trouble IS NULL OR l.retry_at <= now())
 """
 _HAS_WORK = """
 SELECT true FROM (
@@ -60,8 +62,12 @@ WHERE s.state = 'stalled' AND s.name = coalesce($3, s.name) AND s.source = ANY (
 ORDER BY s.source, s.name
 """
 _SET_ASIDE = """
-SELECT count(DISTINCT w.log) FROM @fn.overdue_work() w, LATERAL @fn.current_log(w.log) l
-WHERE w.handler = $1 AND l.trouble IS NOT NULL AND l.installation = coalesce($2, l.installation)
+SELECT count(*), bool_or(overdue) FROM (
+    SELECT head > stored AS unfetched,
+           key IN (SELECT log FROM @fn.overdue_work() WHERE handler = $1) AS overdue
+    FROM @fn.followed_pending_logs()
+    WHERE trouble IS NOT NULL AND source = ANY ($2) AND installation = coalesce($3, installation)) l
+WHERE unfetched OR overdue
 """
 
 
@@ -97,52 +103,70 @@ async def until_caught_up(
 
 async def _until_passed(database: Database, name: str, installation: str | None) -> None:
     handler = await registry.find_undropped(database, name)
-    sources, started = handler["sources"], time.monotonic()
-    while await database.value(
-        _SWEEPING, sources, time.monotonic() < started + _EMPTY_SWEEP, installation
-    ):
-        await asyncio.sleep(_POLL)
-    pending = await database.fetch(_PENDING_HEADS, sources, installation)
-    await until_stored(database, {row["address"]: row["head"] for row in pending})
-    now = await database.value("SELECT now()")
-    while await database.value(_HAS_WORK, handler["key"], now, installation):
-        await asyncio.sleep(_POLL)
-    await registry.find_undropped(database, name)  # Dropping a handler also empties its queue.
+    await _until_swept(database, handler["sources"], installation)
+    await _until_stored(database, handler["sources"], installation)
+    # A replay queues the same Events as new work, and raises the generation.
+    generation = None
+    while generation != handler["generation"]:
+        generation, now = handler["generation"], await database.value("SELECT now()")
+        while await database.value(_HAS_WORK, handler["key"], now, installation):
+            await asyncio.sleep(_POLL)
+        handler = await registry.find_undropped(database, name)  # Dropping empties the queue too.
 
 
-async def until_stored(
-    database: Database, heads: Mapping[str, int], stall_timeout: float = math.inf
-) -> bool:
-    """Return once each address is stored to its head or set aside. False if they all stall."""
-    last, progress_at = None, time.monotonic()
-    while rows := await database.fetch(_BEHIND, list(heads), list(heads.values())):
-        if (stored := {row[0]: row[1] for row in rows}) != last:
-            last, progress_at = stored, time.monotonic()
-        elif time.monotonic() - progress_at > stall_timeout:
-            return False
-        heads = {address: heads[address] for address in stored}
-        await asyncio.sleep(_POLL + len(heads) / 20_000)
-    return True
+async def _until_swept(database: Database, sources: list[str], installation: str | None) -> None:
+    patient_until = time.monotonic() + _EMPTY_SWEEP
+    while await database.value(_SWEEPING, sources, time.monotonic() < patient_until, installation):
+        await asyncio.sleep(_POLL)
+
+
+async def _until_stored(database: Database, sources: list[str], installation: str | None) -> None:
+    awaited = await database.fetch(_PENDING_HEADS, sources, installation)
+    while awaited:
+        began = time.monotonic()
+        if awaited := await database.fetch(_STILL_UNSTORED, *zip(*awaited, strict=True)):
+            await asyncio.sleep(_POLL + 4 * (time.monotonic() - began))
 
 
 async def obstacle(database: Database, name: str, installation: str | None = None) -> str | None:
     """Why the handler will not catch up unless somebody acts, if that is so."""
-    for handler in (await read_summary(database)).handlers:
-        if handler.name == name and (handler.live.logs or handler.backfill.logs):
-            if handler.state == "paused":
-                return "it is paused"
-            if not handler.replicas:
-                return "no running replica has it"
-            if handler.failing:
-                return f"it is failing in {counted(handler.failing, 'log')}"
+    summary = await read_summary_of(database, installation)
+    if why := _handlers_obstacle(summary, name):
+        return why
     if not (row := (await registry.read_all(database)).get(name)):
         return None
-    if stalled := await database.fetch(_STALLED, row["key"], row["sources"], installation):
+    scope = row["key"], row["sources"], installation
+    if stalled := await database.fetch(_STALLED, *scope):
         source, first, error = stalled[0]
         why = (
             f"the {source} installation {first} is stalled ({printable(error or 'not connected')})"
         )
         return f"{why}, and {len(stalled) - 1:,} more" if len(stalled) > 1 else why
-    if set_aside := await database.value(_SET_ASIDE, row["key"], installation):
-        return f"it has overdue Events in {counted(set_aside, 'log')} that followd has set aside"
+    ((set_aside, overdue),) = await database.fetch(_SET_ASIDE, *scope)
+    if set_aside:
+        kind = "overdue" if overdue else "unfetched"
+        return f"it has {kind} Events in {counted(set_aside, 'log')} that followd has set aside"
+    if not summary.replicas and await database.fetch(_PENDING_HEADS, row["sources"], installation):
+        return "no replica is running"
     return None
+
+
+def _handlers_obstacle(summary: Summary, name: str) -> str | None:
+    """What stops the handler itself, or the nearest of those that it runs after."""
+    owed = {each.name for each in summary.handlers if each.live.logs or each.backfill.logs}
+    handlers = {each.name: each for each in summary.handlers}
+    handler = handlers.pop(name) if name in owed else None
+    while handler:
+        if handler.name in owed and (state := _stopped(handler)):
+            upstream = "" if handler.name == name else f"runs after {handler.name}, which "
+            return f"it {upstream}{state}"
+        handler = handlers.pop(handler.after or "", None)
+    return None
+
+
+def _stopped(handler: HandlerSummary) -> str | None:
+    if handler.state == "paused":
+        return "is paused"
+    if not handler.replicas:
+        return "is on no running replica"
+    return f"is failing in {counted(handler.failing, 'log')}" if handler.failing else None

@@ -138,9 +138,14 @@ async def _verify(
         outcome.found["unchecked" if is_away else "wrong"] += 1
         outcome.obstacle = f"could not check: {error}" if is_away else str(error)
     else:
-        for note in verification.notes():
+        if hidden := verification.hidden_logs:
             outcome.noted = True
-            say(f"{outcome.name}: {note}")
+            say(
+                f"{outcome.name}: {hidden:,} stored logs are no longer shown, so were not compared."
+            )
+        if malformed := verification.malformed_notices:
+            outcome.found["unchecked"] += malformed
+            say(f"{outcome.name}: {malformed:,} notices were malformed, so were not compared.")
 
 
 def _print_totals(outcomes: Mapping[str, _Outcome]) -> None:
