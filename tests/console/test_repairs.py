@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from followd.testing import deliver, make_event
+
 DUE = """
 SELECT array_agg(log_id ORDER BY log_id) FROM followd.cursors c JOIN followd.logs ON key = log
 WHERE c.retry_at <= now()
@@ -66,6 +68,23 @@ async def test_a_skip_gives_up_only_what_was_shown(console, group, db, follow, a
     assert "Event 1: skipped for effects" in (await console.get("/session", log="a")).text
 
 
+async def test_a_group_that_an_old_failure_has_joined_is_not_skipped(console, group, db):
+    question = await console.get("/skip", handler="effects", group=group)
+    await db.execute(
+        "UPDATE followd.cursors SET error = (SELECT min(error) FROM followd.cursors)"
+        " WHERE attempts > 0"
+    )
+    assert "in 3 logs, and not in 2" in (await console.post("/skip", **question.form)).text
+    assert await db.rows(SKIPS) == []
+
+
+async def test_a_session_with_unfetched_events_is_not_caught_up(console, app, dsn, db):
+    await deliver(app, [make_event(log_id="s")], dsn)
+    assert "effects caught up" in (await console.get("/session", log="s")).text
+    await db.execute("UPDATE followd.logs SET head = 3")
+    assert "effects at 1 of 3" in (await console.get("/session", log="s")).text
+
+
 async def test_a_skip_that_was_made_up_for_leaves_the_timeline(
     console, group, follow, app, cli, db
 ):
@@ -76,6 +95,7 @@ async def test_a_skip_that_was_made_up_for_leaves_the_timeline(
     assert (await cli("retry", "effects", "--skipped")).status == 0
     await db.until("SELECT settled_at FROM followd.omissions")
     assert "skipped for effects" not in (await console.get("/session", log="c")).text
+    await db.until(lambda: console.says("/", "for effects, made up for by a retry"))
 
 
 async def test_a_pause_shows_at_once_and_holds_the_handler(console, cloud, follow, app, db):

@@ -4,20 +4,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from followd.admin import failures
+from followd.admin.failures import FAILING, Failing, describe_failing
+from followd.admin.wording import counted
 from followd.errors import FollowdError
 from followd.postgres.database import Database, DatabaseUnavailable
 
-# Errors are alike if they have the same class and place, as `text.explain` writes them.
-_FAILING = """
-SELECT h.name AS handler, h.key, c.log, c.failed_sequence, c.attempts, c.failing_since,
-       c.retry_at,
-       CASE WHEN c.error LIKE '% (at %)'
-            THEN split_part(split_part(c.error, ':', 1), ' (at ', 1)
-                 || ' (at ' || split_part(c.error, ' (at ', -1)
-            ELSE split_part(c.error, ':', 1) END COLLATE "C" AS kind
-FROM @schema.cursors c JOIN @schema.handlers h ON h.key = c.handler
-WHERE c.retry_at IS NOT NULL AND c.attempts > 0
-"""
+_GROUP_ID = "to_hex(hashtextextended(kind, 0))"
+_MEMBERS = f"({FAILING}) failing WHERE handler = $1 AND {_GROUP_ID} = $2"
 
 
 class Group(NamedTuple):
@@ -36,16 +29,11 @@ class Group(NamedTuple):
     since: datetime
 
 
-class Member(NamedTuple):
-    log_id: str
-    installation: str
-    sequence: int
-    error: str
-    attempts: int
-    since: datetime
-    retry_at: datetime
-    total: int
-    read_at: datetime
+class Seen(NamedTuple):
+    """When an operator looked at a group, and how many logs it had then."""
+
+    at: datetime
+    logs: int
 
 
 async def list_groups(database: Database, limit: int, offset: int = 0) -> list[Group]:
@@ -53,14 +41,13 @@ async def list_groups(database: Database, limit: int, offset: int = 0) -> list[G
     rows = await database.fetch(
         f"""
         WITH groups AS (
-            SELECT handler, kind, count(*) AS logs, count(*) OVER () AS groups,
+            SELECT handler, key, kind, count(*) AS logs, count(*) OVER () AS groups,
                    (min(ARRAY[date_part('epoch', failing_since), log]))[2]::bigint AS oldest
-            FROM ({_FAILING}) failing GROUP BY handler, kind
+            FROM ({FAILING}) failing GROUP BY handler, key, kind
             ORDER BY logs DESC, handler, kind LIMIT $1 OFFSET $2)
-        SELECT g.handler, to_hex(hashtextextended(g.kind, 0)), g.logs, g.groups, l.log_id,
+        SELECT g.handler, {_GROUP_ID}, g.logs, g.groups, l.log_id,
                c.failed_sequence, c.error, c.traceback, c.failing_since
-        FROM groups g JOIN @schema.handlers h ON h.name = g.handler
-        JOIN @schema.cursors c ON c.log = g.oldest AND c.handler = h.key
+        FROM groups g JOIN @schema.cursors c ON c.log = g.oldest AND c.handler = g.key
         JOIN @schema.logs l ON l.key = g.oldest ORDER BY g.logs DESC, g.handler, g.kind
         """,
         limit,
@@ -71,43 +58,42 @@ async def list_groups(database: Database, limit: int, offset: int = 0) -> list[G
 
 async def list_members(
     database: Database, handler: str, group: str, limit: int | None = None, offset: int = 0
-) -> list[Member]:
+) -> list[Failing]:
     """The oldest first."""
-    rows = await database.fetch(
-        f"""
-        SELECT l.log_id, l.installation, f.failed_sequence, c.error, f.attempts, f.failing_since,
-               f.retry_at, f.total, now()
-        FROM (SELECT *, count(*) OVER () AS total FROM ({_FAILING}) failing
-              WHERE handler = $1 AND to_hex(hashtextextended(kind, 0)) = $2
-              ORDER BY failing_since, log LIMIT $3 OFFSET $4) f
-        JOIN @schema.cursors c ON (c.log, c.handler) = (f.log, f.key)
-        JOIN @schema.logs l ON l.key = f.log ORDER BY f.failing_since, f.log
-        """,
-        handler,
-        group,
-        limit,
-        offset,
+    chosen = (
+        f"SELECT *, count(*) OVER () AS total FROM {_MEMBERS}"
+        " ORDER BY failing_since, log LIMIT $3 OFFSET $4"
     )
-    return [Member(*row) for row in rows]
+    return await describe_failing(database, chosen, handler, group, limit, offset)
 
 
 async def retry_group(database: Database, handler: str, group: str) -> int:
     """Returns how many logs are due now."""
-    logs = await database.fetch(
-        f"SELECT log FROM ({_FAILING}) failing"
-        " WHERE handler = $1 AND to_hex(hashtextextended(kind, 0)) = $2",
-        handler,
-        group,
-    )
+    logs = await database.fetch(f"SELECT log FROM {_MEMBERS}", handler, group)
     return await failures.retry(database, handler, among=[row[0] for row in logs])
 
 
-async def skip_group(database: Database, handler: str, group: str, seen: datetime, by: str) -> int:
-    """Skip the Events that were already failing when the operator saw the group at `seen`."""
+async def look_before_skipping(
+    database: Database, handler: str, group: str, limit: int
+) -> tuple[list[Failing], Seen]:
+    """The first few members, and what `skip_group` needs in order to keep to those of now."""
+    members = await list_members(database, handler, group, limit)
+    return members, Seen(await database.value("SELECT now()"), members[0].total if members else 0)
+
+
+async def skip_group(database: Database, handler: str, group: str, seen: Seen, by: str) -> int:
+    """Skip the Events that were already failing when the operator saw the group."""
+    members = [
+        each for each in await list_members(database, handler, group) if each.since <= seen.at
+    ]
+    # A log keeps its `since` when its error changes, so an old failure can join the group.
+    if len(members) > seen.logs:
+        raise FollowdError(
+            f"{handler} now fails like this in {counted(len(members), 'log')}, and not in "
+            f"{seen.logs:,}, so nothing was skipped; look at the group again"
+        )
     skipped = 0
-    for each in await list_members(database, handler, group):
-        if each.since > seen:
-            continue
+    for each in members:
         try:
             await failures.skip(database, handler, each.log_id, by, only=each.sequence)
             skipped += 1

@@ -14,6 +14,18 @@ from followd.postgres.database import Database
 from followd.store import cursors, registry
 from followd.store.replicas import announce
 
+# Alike errors have the same `kind`: their class and place, as `text.explain` writes them.
+FAILING = """
+SELECT h.name AS handler, h.key, c.log, c.failed_sequence, c.attempts, c.failing_since,
+       c.retry_at,
+       CASE WHEN c.error LIKE '% (at %)'
+            THEN split_part(split_part(c.error, ':', 1), ' (at ', 1)
+                 || ' (at ' || split_part(c.error, ' (at ', -1)
+            ELSE split_part(c.error, ':', 1) END COLLATE "C" AS kind
+FROM @schema.cursors c JOIN @schema.handlers h ON h.key = c.handler
+WHERE c.retry_at IS NOT NULL AND c.attempts > 0
+"""
+
 
 class Skipped(NamedTuple):
     sequence: int
@@ -23,6 +35,7 @@ class Skipped(NamedTuple):
 class Failing(NamedTuple):
     handler: str
     log_id: str
+    installation: str
     sequence: int
     error: str
     attempts: int
@@ -36,7 +49,7 @@ class FailureDetail(NamedTuple):
     failing: Failing
     event: Event | None
     traceback: str | None
-    """0.1 kept none."""
+    """None if the try that failed has left none, as when the process ended."""
 
 
 async def narrow_to(database: Database, log_id: str | None, installation: str | None) -> int | None:
@@ -53,31 +66,36 @@ async def list_failing(
     """Up to `limit` for each handler, oldest first. A common error crowds out no rare one."""
     key = None if name is None else (await registry.find_undropped(database, name))["key"]
     await require_installation(database, installation)
-    rows = await database.fetch(
-        """
-        WITH failing AS (
-            SELECT handler, log, failed_sequence, error, attempts, failing_since, retry_at,
-                   row_number() OVER (
-                       -- Errors are alike if they have the same class and place.
-                       PARTITION BY handler, split_part(error, ':', 1),
-                                    substring(error FROM ' [(]at [^()]*[)]$')
-                       ORDER BY failing_since, log) AS among_alike
-            FROM @schema.cursors
-            WHERE retry_at IS NOT NULL AND attempts > 0 AND coalesce(handler = $1, true)
-              AND ($3::text IS NULL OR $3 = (SELECT installation FROM @fn.current_log(log)))),
-        ranked AS (
-            SELECT *, count(*) OVER (PARTITION BY handler) AS total, row_number() OVER (
-                PARTITION BY handler ORDER BY among_alike, failing_since, log) AS place
-            FROM failing)
-        SELECT h.name, l.log_id, f.failed_sequence, f.error, f.attempts, f.failing_since,
-               f.retry_at, f.total
-        FROM ranked f
-        JOIN @schema.handlers h ON h.key = f.handler JOIN @schema.logs l ON l.key = f.log
-        WHERE f.place <= $2 ORDER BY h.name, f.failing_since, f.log
+    return await describe_failing(
+        database,
+        f"""
+        SELECT * FROM (
+            SELECT *, count(*) OVER (PARTITION BY key) AS total, row_number() OVER (
+                PARTITION BY key ORDER BY among_alike, failing_since, log) AS place
+            FROM (SELECT *, row_number() OVER (
+                      PARTITION BY key, kind ORDER BY failing_since, log) AS among_alike
+                  FROM ({FAILING}) failing
+                  WHERE coalesce(key = $1, true) AND (
+                      $3::text IS NULL OR $3 = (SELECT installation FROM @fn.current_log(log)))
+            ) asked) ranked
+        WHERE place <= $2
         """,
         key,
         limit,
         installation,
+    )
+
+
+async def describe_failing(database: Database, chosen: str, *args: object) -> list[Failing]:
+    """`chosen` is a query for some rows of `FAILING`, each with its `total`."""
+    rows = await database.fetch(
+        f"""
+        SELECT f.handler, l.log_id, l.installation, f.failed_sequence, c.error, f.attempts,
+               f.failing_since, f.retry_at, f.total
+        FROM ({chosen}) f JOIN @schema.cursors c ON (c.log, c.handler) = (f.log, f.key)
+        JOIN @schema.logs l ON l.key = f.log ORDER BY f.handler, f.failing_since, f.log
+        """,
+        *args,
     )
     return [Failing(*row) for row in rows]
 
@@ -87,17 +105,20 @@ async def read_failure(
 ) -> FailureDetail | None:
     """None if the handler is not failing in that log."""
     rows = await database.fetch(
-        "SELECT failed_sequence, error, attempts, failing_since, retry_at, traceback"
-        " FROM @schema.cursors WHERE handler = $1 AND log = $2 AND attempts > 0",
+        """
+        SELECT installation, failed_sequence, error, attempts, failing_since, c.retry_at, traceback
+        FROM @schema.cursors c JOIN @schema.logs l ON l.key = c.log
+        WHERE handler = $1 AND log = $2 AND attempts > 0
+        """,
         (await registry.find_undropped(database, name))["key"],
         await narrow_to(database, log_id, installation),
     )
-    for sequence, error, attempts, since, retry_at, traceback in rows:
+    for owner, sequence, error, attempts, since, retry_at, traceback in rows:
         try:
             event = await find_event(database, log_id, sequence)
         except NotStored:
             event = None
-        failing = Failing(name, log_id, sequence, error, attempts, since, retry_at, total=1)
+        failing = Failing(name, log_id, owner, sequence, error, attempts, since, retry_at, total=1)
         return FailureDetail(failing, event, traceback)
     return None
 

@@ -22,6 +22,8 @@ class Problem(NamedTuple):
     text: str
     commands: Sequence[str] = ()
     details: Sequence[str] = ()
+    is_remainder: bool = False
+    """It only counts the problems that are not listed."""
 
 
 def verdict(status: Status) -> Verdict:
@@ -70,7 +72,8 @@ def problems(status: Status) -> Iterator[Problem]:
             f"for {_ago(log.since)}: {printable(log.reason)}",
             [f"{command_line('accept-gap', log.log_id)}  # {_effect_of_accepting(log)}"],
         )
-    yield from _more(sum(s.set_aside for s in status.sources) - len(status.set_aside), "set aside")
+    set_aside = sum(source.set_aside for source in status.sources)
+    yield from _more(set_aside - len(status.set_aside), "log", "set aside")
     for handler in status.handlers:
         yield from _handler_problems(status, handler)
 
@@ -109,8 +112,8 @@ def _source_problems(status: Status, source: SourceSummary) -> Iterator[Problem]
             [command_line("doctor", *which)],
             [f"Nor can {nor}."] if more else [],
         )
-    if (more := counts.stalled - sum(group[0].alike for group in alike.values())) > 0:
-        yield Problem(f"... and {counted(more, 'more installation')}; --limit shows them.")
+    listed = sum(group[0].alike for group in alike.values())
+    yield from _more(counts.stalled - listed, "installation", "that cannot be followed")
 
 
 def _effect_of_accepting(log: SetAside) -> str:
@@ -136,7 +139,7 @@ def _handler_problems(status: Status, handler: HandlerSummary) -> Iterator[Probl
             command_line("skip", name, alike[0].log_id),
         ]
         yield Problem(f"{name} fails: {printable(error, 700)}", commands, [*map(_where, alike)])
-    yield from _more(handler.failing - len(failures), f"in which {name} fails")
+    yield from _more(handler.failing - len(failures), "log", f"in which {name} fails")
 
 
 def _where(failure: Failure) -> str:
@@ -147,9 +150,9 @@ def _where(failure: Failure) -> str:
     )
 
 
-def _more(count: int, which: str) -> Iterator[Problem]:
+def _more(count: int, noun: str, which: str) -> Iterator[Problem]:
     if count > 0:
-        yield Problem(f"... and {counted(count, 'more log')} {which}; --limit shows them.")
+        yield Problem(f"... and {counted(count, f'more {noun}')} {which}", is_remainder=True)
 
 
 def _ago(moment: datetime) -> str:

@@ -41,12 +41,6 @@ async def is_listed(database: Database, source: str, name: str) -> bool:
     return bool(await database.value(sql, source, name))
 
 
-async def owners(database: Database, log_ids: Iterable[str]) -> dict[str, str]:
-    """The installation of each log."""
-    sql = "SELECT log_id, installation FROM @schema.logs WHERE log_id = ANY ($1)"
-    return {row[0]: row[1] for row in await database.fetch(sql, list(log_ids))}
-
-
 def concerning(name: str, list_problems: Iterable[str]) -> list[str]:
     """Those of the whole list and of this entry. Only an entry's has a colon after the setting."""
     return [

@@ -1,14 +1,24 @@
 """Counts, durations and commands, as an operator reads them."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from followd.installation import DEFAULT
 from followd.text import printable
 
+T = TypeVar("T")
+
+OMITTED = {"skip": "skipped", "gap": "gap accepted", "loss": "lost", "rewind": "rewound"}
+"""What each kind of omission is called."""
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span(first: int, last: int) -> str:
+    return f"Event {last}" if first >= last else f"Events {first} to {last}"
 
 
 def duration(seconds: float) -> str:
@@ -23,9 +33,9 @@ def command_line(*words: str) -> str:
     return shlex.join(["followd", *(printable(word, 3000) for word in words)])
 
 
-def first_few(lines: Sequence[str], most: int = 10) -> list[str]:
-    more = len(lines) - most
-    return [*lines[:most], f"... and {more:,} more"] if more > 0 else list(lines)
+def first_few(items: Sequence[T], most: int = 10, show: Callable[[T], str] = str) -> list[str]:
+    lines, more = [*map(show, items[:most])], len(items) - most
+    return [*lines, f"... and {more:,} more"] if more > 0 else lines
 
 
 def some_of(names: Sequence[str], total: int) -> str:

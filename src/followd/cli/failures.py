@@ -1,23 +1,14 @@
 """`followd failures`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import click
 
-from followd.admin import names
 from followd.admin.failures import Failing, FailureDetail, list_failing, read_failure
-from followd.admin.logs import find_log
-from followd.admin.wording import whose
-from followd.cli.common import (
-    command_line,
-    connected,
-    counted,
-    installation_option,
-    require_installation,
-    synchronous,
-)
+from followd.admin.wording import command_line, counted, whose
+from followd.cli.common import connected, installation_option, synchronous
 from followd.event import Event
 from followd.text import printable, printable_lines
 
@@ -39,27 +30,24 @@ async def failures(handler: str | None, log_id: str | None, installation: str | 
       followd failures billing 9f2b7c14-59d3-4f7a-b8e1-2a6c05d4e731
     """
     async with connected() as (_, database):
-        await require_installation(database, installation)
         if handler is None or log_id is None:
             failing = await list_failing(database, handler, _LISTED, installation=installation)
-            owners = await names.owners(database, (each.log_id for each in failing))
             there = f" in {installation}" if installation else ""
             calm = f"{handler} is not failing{there}." if handler else f"Nothing fails{there}."
-            click.echo(_listing(failing, owners, installation) or calm)
+            click.echo(_listing(failing, installation) or calm)
             return
-        owner = (await find_log(database, log_id, installation=installation))["installation"]
-        detail = await read_failure(database, handler, log_id)
-        click.echo(_detail(detail, owner) if detail else f"{handler} is not failing there.")
+        detail = await read_failure(database, handler, log_id, installation=installation)
+        click.echo(_detail(detail) if detail else f"{handler} is not failing there.")
 
 
-def _listing(failing: Sequence[Failing], owners: Mapping[str, str], only: str | None) -> str:
+def _listing(failing: Sequence[Failing], only: str | None) -> str:
     lines = []
     for handler, group in groupby(failing, lambda each: each.handler):
         listed = list(group)
         total = listed[0].total
         lines.append(f"{handler} fails in {counted(total, 'log')}:")
         for each in listed:
-            lines += [f"  {_where(each, owners[each.log_id])}", f"    {printable(each.error, 700)}"]
+            lines += [f"  {_where(each)}", f"    {printable(each.error, 700)}"]
         if more := total - len(listed):
             which = ["--installation", only] if only else []
             status = command_line("status", "--limit", str(total), *which)
@@ -68,21 +56,22 @@ def _listing(failing: Sequence[Failing], owners: Mapping[str, str], only: str | 
     return "\n".join(lines).rstrip()
 
 
-def _where(failing: Failing, owner: str) -> str:
+def _where(failing: Failing) -> str:
     return (
-        f"Event {failing.sequence} of {printable(failing.log_id, 3000)}{whose(owner)}: "
+        f"Event {failing.sequence} of {printable(failing.log_id, 3000)}"
+        f"{whose(failing.installation)}: "
         f"{counted(failing.attempts, 'attempt')} since {failing.since:%F %T %Z}, "
         f"next at {failing.retry_at:%F %T %Z}"
     )
 
 
-def _detail(detail: FailureDetail, owner: str) -> str:
+def _detail(detail: FailureDetail) -> str:
     failing, event, traceback = detail
     handler, log_id = failing.handler, failing.log_id
     trial = command_line("try", "MODULE:APP", handler, log_id, str(failing.sequence), "--pdb")
     return "\n\n".join(
         [
-            f"{handler} fails on {_where(failing, owner)}",
+            f"{handler} fails on {_where(failing)}",
             _envelope(event) if event else "The Event is no longer stored.",
             printable_lines(traceback or f"{failing.error}\nNo traceback was kept with this try."),
             f"$ {trial}\n"

@@ -7,14 +7,13 @@ from rich.text import Text
 
 from followd.admin import health
 from followd.admin.status import Acceptance, Omission, Status
-from followd.admin.wording import counted, duration, whose
+from followd.admin.wording import OMITTED, counted, duration, span, whose
 from followd.installation import DEFAULT, label
 from followd.store.summary import HandlerSummary, SourceSummary
 from followd.text import printable
 
 _BAR = 30
 _COLOURS = {"problem": "red", "behind": "yellow", "working": "cyan", "ok": "green"}
-_OMITTED = {"skip": "skipped", "gap": "gap accepted", "loss": "lost", "rewind": "rewound"}
 
 
 def render(status: Status) -> Text:
@@ -97,7 +96,8 @@ def _handlers(handlers: list[HandlerSummary]) -> Iterator[Text]:
 
 def _problem(problem: health.Problem) -> Text:
     commands = ((f"\n    $ {command}", "cyan") for command in problem.commands)
-    return Text.assemble("  ", "\n    ".join([problem.text, *problem.details]), *commands)
+    text = f"{problem.text}; --limit shows them." if problem.is_remainder else problem.text
+    return Text.assemble("  ", "\n    ".join([text, *problem.details]), *commands)
 
 
 def _acceptance(acceptance: Acceptance) -> Text:
@@ -108,12 +108,11 @@ def _acceptance(acceptance: Acceptance) -> Text:
 
 
 def _omission(omission: Omission) -> Text:
-    first, last = omission.first, omission.last
-    events = f"Event {last}" if first >= last else f"Events {first} to {last}"
+    events = span(omission.first, omission.last)
     settled = f", made up for by a {omission.settled_by}" if omission.settled_by else ""
     by = f" for {omission.handler}" if omission.handler else ""
     return Text(
-        f"  {omission.at.astimezone():%Y-%m-%d %H:%M}  {_OMITTED[omission.kind]}{by}: "
+        f"  {omission.at.astimezone():%Y-%m-%d %H:%M}  {OMITTED[omission.kind]}{by}: "
         f"{events} of {printable(omission.log_id)}{whose(omission.installation)} "
         f"({printable(omission.reason, 200)}){settled}",
         "red" if omission.kind == "loss" else "",

@@ -55,10 +55,9 @@ def action(repair: Repair) -> Repair:
 
 
 @action
-async def retry(request: web.Request, database: Database, handler: str, form: Parameters) -> str:
+async def retry(_: web.Request, database: Database, handler: str, form: Parameters) -> str:
     if group := form.text("group"):
-        async with request.app[CONSOLE].retrying:
-            logs = await failure_groups.retry_group(database, handler, group)
+        logs = await failure_groups.retry_group(database, handler, group)
     else:
         logs = await failures.retry(database, handler, form.text("log") or None)
     if not logs:
@@ -69,12 +68,13 @@ async def retry(request: web.Request, database: Database, handler: str, form: Pa
 @action
 async def skip(request: web.Request, database: Database, handler: str, form: Parameters) -> str:
     by = f"the console, from {request.remote}"
-    async with request.app[CONSOLE].skipping:
-        if group := form.text("group"):
-            count = await failure_groups.skip_group(database, handler, group, form.time("seen"), by)
-            return f"{handler} skipped {counted(count, 'Event')}, on record."
-        log_id, sequence = form.required("log"), form.required_number("sequence")
-        await failures.skip(database, handler, log_id, by, only=sequence)
+    if group := form.text("group"):
+        seen = failure_groups.Seen(form.time("seen"), form.required_number("logs"))
+        count = await failure_groups.skip_group(database, handler, group, seen, by)
+        return f"{handler} skipped {counted(count, 'Event')}, on record."
+    # A form that is sent twice must find its Event gone, and not skip the next.
+    log_id, sequence = form.required("log"), form.required_number("sequence")
+    await failures.skip(database, handler, log_id, by, only=sequence)
     return f"{handler} skipped Event {sequence} of {log_id}, on record."
 
 
@@ -96,10 +96,11 @@ async def ask_before_skipping(request: web.Request) -> web.Response:
         raise web.HTTPForbidden(text="This console is read-only.")
     query = Parameters(request.query)
     handler, group = query.required("handler"), query.text("group")
-    logs, failing = [], None
+    seen = None
     async with reading(request) as database:
         if group:
-            logs = await failure_groups.list_members(database, handler, group, limit=5)
-        elif detail := await failures.read_failure(database, handler, query.required("log")):
-            failing = detail.failing
-    return render(request, "skip.html", handler=handler, group=group, logs=logs, failing=failing)
+            logs, seen = await failure_groups.look_before_skipping(database, handler, group, 5)
+        else:
+            detail = await failures.read_failure(database, handler, query.required("log"))
+            logs = [detail.failing] if detail else []
+    return render(request, "skip.html", handler=handler, group=group, logs=logs, seen=seen)

@@ -1,6 +1,5 @@
 """What the console's request handlers share, and reading their parameters."""
 
-import asyncio
 import re
 from collections.abc import Collection, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
@@ -23,10 +22,6 @@ class Console:
     token: str = field(repr=False)
     read_only: bool
     on_loopback: bool
-    skipping: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """A form that is sent twice must find its Event gone, and not skip the next."""
-    retrying: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Retries of groups could otherwise each hold one connection and wait for another."""
 
 
 CONSOLE = web.AppKey("console", Console)

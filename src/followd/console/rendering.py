@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 import jinja2
 from aiohttp import web
 
-from followd.admin.wording import command_line, counted, duration
+from followd.admin.wording import OMITTED, command_line, counted, duration, span
 from followd.console import formats, links, payloads
 from followd.console.context import CONSOLE
 from followd.text import printable, printable_lines
@@ -36,7 +36,9 @@ _templates.filters.update(
     traceback=formats.traceback,
     utc=formats.utc,
 )
-_templates.globals.update(command_line=command_line, url=links.url, page_for=links.page_for)
+_templates.globals.update(
+    OMITTED=OMITTED, command_line=command_line, span=span, url=links.url, page_for=links.page_for
+)
 
 
 def compile_templates() -> None:
