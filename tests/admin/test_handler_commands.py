@@ -6,7 +6,8 @@ import pytest
 
 from followd import App, FollowdError, RetryAfter
 from followd.admin import handlers
-from followd.testing import Limits
+from followd.postgres.transaction import HandlerTransaction
+from followd.testing import Limits, deliver, make_event
 from tests.support.database import record, upto
 
 APP = """
@@ -125,6 +126,34 @@ async def test_replay_resets_and_reruns_with_no_request(cloud, db, follow, app, 
     assert "5 logs to go through again" in (await cli("replay", "handlers:app", "effects")).out
     assert await db.effects(150) == {log: upto(30) for log in logs}
     assert (await db.value("SELECT min(n) FROM effects"), cloud.stats.requests) == (151, requests)
+
+
+async def test_a_replay_is_reported_although_the_lifespan_fails_to_end(app, dsn, cli, tmp_path):
+    lifespan = """
+from contextlib import asynccontextmanager
+
+@asynccontextmanager
+async def lifespan():
+    yield
+    raise RuntimeError
+"""
+    code = APP.format(RESET).replace("App()", "App(lifespan=lifespan)")
+    (tmp_path / "handlers.py").write_text(lifespan + code)
+    await deliver(app, [make_event()], dsn)
+    assert "effects is reset, with 1 log" in (await cli("replay", "handlers:app", "effects")).out
+
+
+async def test_a_replay_whose_commit_is_unanswered_may_have_begun(app, dsn, store, monkeypatch):
+    commit = HandlerTransaction.commit
+
+    async def unanswered(transaction):
+        await commit(transaction)
+        raise ConnectionResetError
+
+    await deliver(app, [], dsn)
+    monkeypatch.setattr(HandlerTransaction, "commit", unanswered)
+    with pytest.raises(FollowdError, match="The replay may have begun"):
+        await handlers.replay(store, app.handlers["effects"], None)
 
 
 @pytest.mark.repeats_effects

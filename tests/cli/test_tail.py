@@ -11,6 +11,7 @@ from followd import App
 from tests.client.stored import put
 from tests.support import processes
 from tests.support.database import PATIENCE
+from tests.support.many import Tokens
 from tests.support.wardrik_catalog import RUN_ID
 
 
@@ -84,6 +85,17 @@ async def test_a_queued_run_shows_its_record(cloud, follow, tail):
     cloud.append("s", "wamp.run.crashed", run_id="r")
     assert "wamp.run.crashed" in await line(process.stdout)
     assert await process.wait() == 1
+
+
+async def test_a_queued_run_is_not_sought_in_every_installation(cloud, env, tail, tmp_path):
+    tokens = Tokens(cloud, tmp_path / "tokens")
+    acme, beta = tokens.add("acme"), tokens.add("beta")
+    acme.set_run("s", "r", {"status": "queued"})
+    env |= {"WAMP_TOKEN": None, "WAMP_TOKEN_DIR": tokens.folder}
+    process = await tail("s", "--run", "r")
+    await line(process.stderr)
+    assert "add --installation NAME" in await line(process.stderr)
+    assert acme.stats.requests == beta.stats.requests == 0
 
 
 async def test_hostile_text_stays_text_on_a_terminal(cloud, db, follow, env):

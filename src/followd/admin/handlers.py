@@ -1,21 +1,19 @@
 """What an operator does to a handler: pause, resume, replay and drop."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from followd.admin.replay_plan import Plan, find_replayable, plan_replay
-from followd.app import App, ReplayScope, Reset, takes_scope
+from followd.admin.replay_plan import find_replayable
+from followd.app import ReplayScope, Reset, takes_scope
 from followd.errors import FollowdError
 from followd.handler import RUNS_HANDLER, Handler
 from followd.postgres import locks, search_path
 from followd.postgres.database import NO_DAWDLING, NO_TIMEOUTS, Database, Queries
 from followd.postgres.transaction import HandlerPool
-from followd.settings import Settings
+from followd.postgres.unavailable import DatabaseUnavailable, outages
 from followd.store import registry, replays
 from followd.store.replays import Part
 from followd.store.replicas import announce
-from followd.text import explain, nearest
 
 _LISTENER_POLL = 0.1
 
@@ -41,57 +39,15 @@ async def drop(database: Database, name: str) -> None:
         raise FollowdError(f"{name!r} cannot be dropped: `Client` and the `runs` view rely on it")
     async with database.transaction(timeout=None) as tx:
         key = (await registry.find_undropped(tx, name))["key"]
+        await tx.fetch(locks.STOP_HANDLER, key)
+        await tx.fetch(locks.STOP_QUEUEING)  # No handler can be registered after it from here on.
         if downstream := await tx.value(
             "SELECT name FROM @schema.handlers WHERE upstream = $1 AND state <> 'dropped'", name
         ):
             raise FollowdError(
                 f"{downstream!r} runs after {name!r}; drop it first, or deploy it without `after`"
             )
-        await tx.fetch(locks.STOP_HANDLER, key)
-        await tx.fetch(locks.STOP_QUEUEING)
         await _clear(tx, key, "dropped")
-
-
-async def replay_from_app(
-    database: Database,
-    settings: Settings,
-    app: App,
-    app_path: str,
-    name: str,
-    *,
-    part: Part | None = None,
-    keep_effects: bool,
-    approve: Callable[[Plan], bool],
-) -> int | None:
-    """`replay` one of the app's handlers inside its lifespan, if its plan is approved."""
-    from followd.builtin import builtin_handlers  # Late, because they load aiohttp.
-    from followd.sources.configured import interrupt_change
-
-    async with builtin_handlers(settings, interrupt_change) as builtin:
-        known = {handler.name: handler for handler in builtin} | app.handlers
-        if name not in known:
-            raise FollowdError(f"{app_path} has no handler {name!r}{nearest(name, known)}")
-        reset = None if keep_effects else app.resets.get(name)
-        # The built-in Runs handler is idempotent, so it needs no reset.
-        if not (reset or keep_effects or name == RUNS_HANDLER):
-            raise FollowdError(
-                f"{name!r} has no on_reset, so a replay would repeat each of its effects; "
-                f'add @app.on_reset("{name}"), or pass --keep-effects'
-            )
-        if part and reset and not takes_scope(reset):
-            raise FollowdError(
-                f"the on_reset of {name!r} takes no `scope`, so it would undo more than this "
-                "replay does again; have it take (tx, scope), or replay everything"
-            )
-        if not approve(await plan_replay(database, known[name], part, resets=bool(reset))):
-            return None
-        async with app.running(settings):
-            try:
-                return await replay(database, known[name], reset, part)
-            except FollowdError:
-                raise
-            except Exception as error:
-                raise FollowdError(f"nothing was reset: {explain(error)}") from None
 
 
 async def replay(
@@ -133,7 +89,13 @@ async def replay(
             logs = await registry.queue_stored_logs(tx, handler)
             await replays.settle_all_skips(tx, handler.name)
         await announce(tx)
-        await transaction.commit()
+        try:
+            with outages():
+                await transaction.commit()
+        except DatabaseUnavailable as error:
+            raise FollowdError(
+                f"{error}. The replay may have begun, so see `followd status` before you repeat it"
+            ) from None
     return logs
 
 

@@ -7,9 +7,10 @@ import asyncpg
 from followd.admin.logs import find_log
 from followd.admin.names import require_installation
 from followd.admin.wording import command_line, counted
+from followd.app import App, Reset, takes_scope
 from followd.dispatch.code_digest import code_digests
 from followd.errors import FollowdError
-from followd.handler import Handler
+from followd.handler import RUNS_HANDLER, Handler
 from followd.postgres.database import Database, Queries
 from followd.store import registry
 from followd.store.replays import Part, Restart, find_restarts
@@ -35,6 +36,23 @@ class Plan(NamedTuple):
     notes: list[str]
     risk: str | None
     """Set if the replicas would do the work with other code than the command has."""
+
+
+def choose_reset(app: App, name: str, part: Part | None, *, keep_effects: bool) -> Reset | None:
+    """The on_reset to run. Refuses a replay that would repeat effects unasked, or lose some."""
+    reset = None if keep_effects else app.resets.get(name)
+    # The built-in Runs handler is idempotent, so it needs no reset.
+    if not (reset or keep_effects or name == RUNS_HANDLER):
+        raise FollowdError(
+            f"{name!r} has no on_reset, so a replay would repeat each of its effects; "
+            f'add @app.on_reset("{name}"), or pass --keep-effects'
+        )
+    if part and reset and not takes_scope(reset):
+        raise FollowdError(
+            f"the on_reset of {name!r} takes no `scope`, so it would undo more than this "
+            "replay does again; have it take (tx, scope), or replay everything"
+        )
+    return reset
 
 
 async def plan_replay(

@@ -37,7 +37,9 @@ for module in (
     "interaction_commands",
     "failures",
     "trial",
+    "failure_commands",
     "handler_commands",
+    "replay",
     "log_commands",
     "verify",
 ):

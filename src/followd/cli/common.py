@@ -20,9 +20,6 @@ import click
 import uvloop
 
 from followd.admin import opening
-from followd.admin.names import require_installation as require_installation
-from followd.admin.wording import command_line as command_line
-from followd.admin.wording import counted as counted
 from followd.admin.wording import first_few
 from followd.app import App
 from followd.cli import signals
@@ -143,3 +140,11 @@ def load_app(path: str | None) -> App:
 def confirm(question: str, yes: bool) -> None:
     if not yes and sys.stdin.isatty():
         click.confirm(question, abort=True)
+
+
+def insist(risk: str, yes: bool) -> None:
+    """Unlike `confirm`, this refuses where there is nobody to ask."""
+    if not (yes or sys.stdin.isatty()):
+        raise FollowdError(f"{risk}. Nothing was changed; --yes goes ahead all the same")
+    click.echo(f"Warning: {risk}.", err=True)
+    confirm("Go ahead all the same?", yes)

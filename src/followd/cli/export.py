@@ -8,13 +8,9 @@ import msgspec
 
 from followd.admin import logs
 from followd.admin.export import Selection, pruned, stored_events
-from followd.cli.common import (
-    connected,
-    counted,
-    installation_option,
-    require_installation,
-    synchronous,
-)
+from followd.admin.names import require_installation
+from followd.admin.wording import counted
+from followd.cli.common import connected, installation_option, synchronous
 from followd.cli.pipes import write_out
 from followd.cli.times import TIME
 from followd.errors import FollowdError

@@ -7,11 +7,11 @@ import click
 import msgspec
 
 from followd.admin import logs
+from followd.admin.names import require_installation
 from followd.cli.common import (
     app_for_token,
     connected,
     installation_option,
-    require_installation,
     sources_of,
     synchronous,
 )

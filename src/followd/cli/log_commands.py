@@ -12,7 +12,6 @@ from followd.cli.common import (
     confirm,
     connected,
     installation_option,
-    require_installation,
     sources_of,
     synchronous,
 )
@@ -40,7 +39,7 @@ async def accept_gap(log_id: str, installation: str | None) -> None:
       followd accept-gap 9f2b7c14-59d3-4f7a-b8e1-2a6c05d4e731
     """
     async with connected() as (_, database):
-        await require_installation(database, installation)
+        await names.require_installation(database, installation)
         log = await logs.accept_gap(database, log_id, installation=installation)
         click.echo(f"Accepted for {printable(log_id)}: {log['trouble']}")
         click.echo(await logs.outcome_of_accepting(database, log))
@@ -80,7 +79,7 @@ async def erase(
 
 
 async def _erase_log(database: Database, log_id: str, installation: str | None, yes: bool) -> None:
-    await require_installation(database, installation)
+    await names.require_installation(database, installation)
     await logs.find_log(database, log_id, installation=installation)
     confirm(f"Erase {printable(log_id)} for good?", yes)
     events = await gates.erase(database, log_id)

@@ -7,8 +7,9 @@ from functools import partial
 import click
 import msgspec
 
+from followd.admin.names import require_installation
 from followd.admin.status import SHOWN, Status, read_status
-from followd.cli.common import connected, installation_option, require_installation, synchronous
+from followd.cli.common import connected, installation_option, synchronous
 from followd.postgres.database import DatabaseUnavailable
 
 

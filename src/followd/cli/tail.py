@@ -123,12 +123,17 @@ async def _show_queued_run(
 ) -> None:
     """Print the source's record of the Run whenever it changes, until cancelled.
 
-    Only the sources with the labels in `owners` are asked, or else all.
+    Only the sources with the labels in `owners` are asked. With none, the log is not known yet.
     """
+    from followd.admin.listed import are_many  # Late, because it loads aiohttp.
+
     await asyncio.sleep(pause := _FIRST_POLL)
     shown = None
     with suppress(FollowdError):  # With no credential there is only the log to show.
         async with sources_of(settings, app_path) as sources:
+            if owners is None and are_many(sources):  # Each would pay for a request, and refuse it.
+                _note("To see the Run's record meanwhile, add --installation NAME.")
+                return
             while True:
                 for owner, source in sources.items():
                     if owners is None or owner in owners:

@@ -9,19 +9,14 @@ from typing import Any
 
 import click
 
-from followd.admin.logs import find_log
+from followd.admin.declared import declared_handler
+from followd.admin.failures import narrow_to
 from followd.admin.trial import Trial, find_wanted, open_trial
-from followd.cli.common import (
-    command_line,
-    connected,
-    installation_option,
-    load_app,
-    new_loop,
-    require_installation,
-)
+from followd.admin.wording import command_line
+from followd.cli.common import connected, installation_option, load_app, new_loop
 from followd.errors import FollowdError, Skip
 from followd.observe.tracebacks import format_traceback
-from followd.text import nearest, printable
+from followd.text import printable
 
 Examine = Callable[[Trial, BaseException], Awaitable[None]]
 
@@ -69,9 +64,6 @@ async def _try(
     examine: Examine | None,
     yes: bool,
 ) -> int:
-    from followd.builtin import builtin_handlers
-    from followd.sources.configured import interrupt_change
-
     app, gave_way = load_app(app_path), threading.Event()
 
     def give_way() -> None:
@@ -84,13 +76,9 @@ async def _try(
 
     async with (
         connected() as (settings, database),
-        builtin_handlers(settings, interrupt_change) as builtin,
+        declared_handler(settings, app, app_path, name) as handler,
     ):
-        known = {handler.name: handler for handler in builtin} | app.handlers
-        if not (handler := known.get(name)):
-            raise FollowdError(f"{app_path} has no handler {name!r}{nearest(name, known)}")
-        await require_installation(database, installation)
-        await find_log(database, log_id, installation=installation)
+        await narrow_to(database, log_id, installation)
         event = await find_wanted(database, handler, log_id, sequence)
         listens = handler.kind == "listener"
         if listens and not yes:

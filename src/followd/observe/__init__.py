@@ -1,1 +1,1 @@
-"""Metrics, health and logging."""
+"""Metrics, probes, logging, traces and error reports."""
