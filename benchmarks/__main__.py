@@ -61,7 +61,8 @@ def main(
 ) -> None:
     """Run the named workloads and checks, by default every workload, and print a table of ratios.
 
-    A missed target shows in the table. The status is 1 if a follower died or its rows were wrong.
+    A missed target shows in the table. A figure that is worse than release 0.1's by up to a
+    tenth shows as "within noise". The status is 1 if a follower died or its rows were wrong.
     """
     rows: list[Row] = []
     failed = []

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from . import fleet_trials, solo_trials, trials
 from .effects import Handler
-from .follower import FOLLOWD
+from .follower import FOLLOWD, RELEASE, RELEASES
 from .load import Backlog, Traffic
-from .report import Figure, Row, at_most, compare, followd_in
+from .report import Figure, Row, at_most, compare, followd_in, no_worse
 from .runner import Runner
 from .workloads import (
     BACKFILL,
@@ -27,13 +27,14 @@ _CHART = Path(__file__).parent.parent / "docs" / "latency.svg"
 def large_store(runner: Runner) -> list[Row]:
     name = "large-store"
     trial = partial(trials.large_store, backlog=Backlog(100_000, 10), traffic=STREAMED)
-    if not (results := runner.together(trial, [FOLLOWD])):
+    if FOLLOWD not in (results := runner.in_turn(trial, RELEASES, rounds=1)):
         return []
     return [
         compare(name, "p50", results, 1 / 1.5, followd_when_streamed(runner, "p50")),
         compare(name, "p99", results, 1 / 1.5, followd_when_streamed(runner, "p99")),
         at_most(name, "status", results, 1),
         at_most(name, "idle CPU", results, 1),
+        *no_worse(name, results, "rate", "p50", "p99", "status", "idle CPU"),
     ]
 
 
@@ -75,27 +76,29 @@ def slow_handler(runner: Runner) -> list[Row]:
         name = f"slow-handler, concurrency {concurrency}"
         handler = Handler(wait=0.2, concurrency=concurrency)
         trial = partial(trials.slow_handler, backlog=Backlog(48, 10), handler=handler)
-        results = runner.together(trial, [FOLLOWD])
+        results = runner.together(trial, RELEASES)
         ideal = Figure("the ideal", concurrency / handler.wait)
         rows.append(compare(name, "rate", results, 0.8, ideal))
         rows.append(at_most(name, "longest transaction", results, 2))
+        rows += no_worse(name, results, "rate", "longest transaction")
     return rows
 
 
 def neighbour(runner: Runner) -> list[Row]:
     trial = partial(trials.neighbour, backlog=BACKFILL, per_second=3, seconds=40)
-    results = runner.together(trial, PER_EVENT_FOLLOWERS)
+    results = runner.together(trial, (*PER_EVENT_FOLLOWERS, RELEASE))
     return [
         at_most("neighbour", "neighbour refused", results, 0),
         compare("neighbour", "rate", results, None),
+        *no_worse("neighbour", results, "neighbour refused", "rate"),
     ]
 
 
 def wardrik(runner: Runner) -> list[Row]:
     backlog = Backlog(1_000, 100, size=700)  # Wardrik's envelope alone has 600 bytes.
     wamp = runner.in_turn(partial(unlimited, backlog=backlog, handlers=trials.BATCH), [FOLLOWD])
-    drained = runner.in_turn(partial(solo_trials.wardrik_backlog, backlog=backlog), [FOLLOWD])
-    agents = runner.together(partial(solo_trials.many_agents, count=5_000), [FOLLOWD])
+    drained = runner.in_turn(partial(solo_trials.wardrik_backlog, backlog=backlog), RELEASES)
+    agents = runner.together(partial(solo_trials.many_agents, count=5_000), RELEASES)
     if not wamp:
         return []
     on_wamp = Figure("followd on WAMP", wamp[FOLLOWD].figures["rate"])
@@ -104,12 +107,16 @@ def wardrik(runner: Runner) -> list[Row]:
         at_most("wardrik, 5,000 agents", "p50", agents, 0.1),
         at_most("wardrik, 5,000 agents", "new agent p50", agents, 3),
         at_most("wardrik, 5,000 agents", "idle CPU", agents, 1),
+        *no_worse("wardrik", drained, "rate"),
+        *no_worse("wardrik, 5,000 agents", agents, "p50", "new agent p50", "idle CPU"),
     ]
 
 
 def waiters(runner: Runner) -> list[Row]:
-    results = runner.together(partial(solo_trials.waiters, count=1_000), [FOLLOWD])
-    return [at_most("waiters", measure, results, 0.1) for measure in ("p50", "slowest")]
+    results = runner.in_turn(partial(solo_trials.waiters, count=1_000), RELEASES)
+    measures = "p50", "slowest"
+    rows = [at_most("waiters", measure, results, 0.1) for measure in measures]
+    return rows + no_worse("waiters", results, *measures)
 
 
 def chart(runner: Runner) -> list[Row]:

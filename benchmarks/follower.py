@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import aiohttp
 import msgspec
@@ -23,10 +23,13 @@ from .effects import HANDLERS_VARIABLE, STARTED_FILE, Handler
 from .load import alongside
 
 FOLLOWD = "followd"
-FOLLOWERS = (FOLLOWD, "guide", "pool", "pool-batch", "pool-archive", "pool-notify", "pool-fleet")
+RELEASE = "v0.1"
+RELEASES = (FOLLOWD, RELEASE)
+FOLLOWERS = (*RELEASES, "guide", "pool", "pool-batch", "pool-archive", "pool-notify", "pool-fleet")
 
 _EXECUTABLE = str(Path(sys.executable).with_name(FOLLOWD))
-_SETTINGS = ("FOLLOWD_", "WAMP_", "WARDRIK_", "DATABASE_URL")
+# An installed followd has its bytecode cached, and would take thrice as long to start without it.
+_SETTINGS = ("FOLLOWD_", "WAMP_", "WARDRIK_", "DATABASE_URL", "PYTHONDONTWRITEBYTECODE")
 _START_AND_STOP_SECONDS = 60
 
 
@@ -93,17 +96,22 @@ class Follower:
                     return
                 await asyncio.sleep(0.1)
 
-    async def time_command(self, *arguments: str) -> float:
-        """How long `followd ARGUMENTS` takes, start-up included."""
-        began = time.monotonic()
-        process = await asyncio.create_subprocess_exec(
-            _EXECUTABLE,
-            *arguments,
+    async def spawn(self, *command: str, stdout: IO[bytes] | int) -> asyncio.subprocess.Process:
+        """Start another program with the follower's settings, and so on the same release."""
+        return await asyncio.create_subprocess_exec(
+            *command,
             cwd=self._folder,
             env=self._environment,
             stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.DEVNULL,
+            stdout=stdout,
         )
+
+    async def time_command(
+        self, *arguments: str, stdout: IO[bytes] | int = asyncio.subprocess.DEVNULL
+    ) -> float:
+        """How long `followd ARGUMENTS` takes, start-up included."""
+        began = time.monotonic()
+        process = await self.spawn(_EXECUTABLE, *arguments, stdout=stdout)
         if status := await process.wait():
             raise RuntimeError(f"`followd {' '.join(arguments)}` exited with status {status}")
         return time.monotonic() - began
@@ -120,7 +128,7 @@ async def running(
 
     `requests` counts them where they are made for other installations than the simulator's own.
     """
-    if entrant.name == FOLLOWD:
+    if entrant.name in RELEASES:
         command = [_EXECUTABLE, "run", "benchmarks.app:app"]
     else:
         command = [sys.executable, "-m", "benchmarks.baselines", entrant.name]
@@ -154,14 +162,15 @@ def _environment(
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
     source = "WAMP" if isinstance(cloud, WampSimulator) else "WARDRIK"
     token = {} if "WAMP_TOKEN_DIR" in entrant.settings else {f"{source}_TOKEN": cloud.token}
+    paths = entrant.settings.get("PYTHONPATH"), str(Path(__file__).parent.parent)
     return inherited | {
-        "PYTHONPATH": str(Path(__file__).parent.parent),
         f"{source}_API": cloud.url,
         **token,
         "FOLLOWD_DATABASE_URL": entrant.dsn,
         "FOLLOWD_LISTEN": f"127.0.0.1:{unused_port()}",
         HANDLERS_VARIABLE: msgspec.json.encode(handlers).decode(),
         **entrant.settings,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
 
 

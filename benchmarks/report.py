@@ -3,12 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from .follower import FOLLOWD
+from .follower import FOLLOWD, RELEASE, RELEASES
 from .measurement import Measurement, Results
 
 MEMORY_LIMIT_MB = 200
+NOISE = 0.1
+"""A figure that is worse than the release's by up to this share is reported as within noise."""
 
 _RATES = ("rate", "backfill")
+# Two readings can differ by this much for no cause: two clock ticks in the 20 idle seconds.
+_RESOLUTION = {"idle CPU": 0.1}
 _COUNTS = ("fetches", "neighbour refused", "connections", "series", "orphans")
 _HEADER = (
     "Workload", "Measure", "followd", "Compared with", "Ratio", "Target", "Met", "429s", "Peak RSS"
@@ -35,6 +39,8 @@ class Row:
     target: str
     met: bool | None
     peak_rss_mb: float | None
+    within_noise: bool = False
+    """It is `met` only by the allowance for noise."""
 
 
 def compare(
@@ -47,9 +53,7 @@ def compare(
     """followd against the better baseline, or against `rival`."""
     ours = figure(results, measure)
     rival = rival or _better_baseline(results, measure)
-    ratio = reached = None
-    if ours and rival:
-        ratio = ours.value / rival.value if measure in _RATES else rival.value / ours.value
+    ratio, reached = ours and rival and _ratio(measure, ours, rival), None
     if target is None:
         reached = True
     elif ratio is not None:
@@ -74,6 +78,22 @@ def at_most(
     return _row(workload, measure, results, rival, None, text, reached, memory_limit_mb)
 
 
+def no_worse(workload: str, results: Results, *measures: str) -> list[Row]:
+    """followd against release 0.1, with an allowance for noise."""
+    rows = []
+    for measure in measures:
+        ours, theirs = figure(results, measure), figure(results, measure, RELEASE)
+        ratio = reached = None
+        shortfall = 0.0
+        if ours and theirs:
+            ratio = _ratio(measure, ours, theirs)
+            shortfall = (ours.value - theirs.value) * (-1 if _is_rate(measure) else 1)
+            reached = shortfall <= max(NOISE * theirs.value, _RESOLUTION.get(measure, 0))
+        row = _row(workload, measure, results, theirs, ratio, f"no worse, ±{NOISE:.0%}", reached)
+        rows.append(replace(row, within_noise=bool(row.met) and shortfall > 0))
+    return rows
+
+
 def against(results: Results, *baselines: str) -> Results:
     """The results of followd and of just these baselines."""
     return {name: each for name, each in results.items() if name in (FOLLOWD, *baselines)}
@@ -88,7 +108,7 @@ def followd_in(workload: str, results: Results, measure: str) -> Figure | None:
 def figure(results: Results, measure: str, follower: str = FOLLOWD) -> Figure | None:
     if (measurement := results.get(follower)) is None:
         return None
-    is_lower_bound = measurement.cut_short and measure not in _RATES
+    is_lower_bound = measurement.cut_short and not _is_rate(measure)
     return Figure(follower, measurement.figures[measure], is_lower_bound, measurement.refused)
 
 
@@ -97,9 +117,18 @@ def table(rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _is_rate(measure: str) -> bool:
+    return measure.endswith(_RATES)
+
+
+def _ratio(measure: str, ours: Figure, rival: Figure) -> float | None:
+    over, under = (ours, rival) if _is_rate(measure) else (rival, ours)
+    return over.value / under.value if under.value else None
+
+
 def _better_baseline(results: Results, measure: str) -> Figure | None:
-    figures = [figure(results, measure, name) for name in results if name != FOLLOWD]
-    best = max if measure in _RATES else min
+    figures = [figure(results, measure, name) for name in results if name not in RELEASES]
+    best = max if _is_rate(measure) else min
     return best(filter(None, figures), key=lambda each: each.value, default=None)
 
 
@@ -140,14 +169,14 @@ def _cells(row: Row) -> list[str]:
         f"{rival.of} {shown(rival)}" if rival else "-",
         "-" if row.ratio is None else f"{row.ratio:,.{2 if row.ratio < 10 else 0}f}x",
         row.target,
-        {True: "yes", False: "**no**", None: "-"}[row.met],
+        "within noise" if row.within_noise else {True: "yes", False: "**no**", None: "-"}[row.met],
         refusals,
         "-" if row.peak_rss_mb is None else f"{row.peak_rss_mb:.0f} MB",
     ]
 
 
 def _quantity(measure: str, value: float) -> str:
-    if measure in _RATES:
+    if _is_rate(measure):
         return f"{value:,.0f} Events/s"
     if measure in _COUNTS:
         return f"{value:,.0f}"

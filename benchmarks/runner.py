@@ -14,6 +14,7 @@ import uvloop
 
 from .follower import Entrant
 from .measurement import Measurement, Results
+from .release import settings_of
 
 Trial = Callable[[Entrant], Coroutine[Any, Any, Measurement]]
 
@@ -45,8 +46,9 @@ class Runner:
         if not databases:
             return {}
         self._administer(*(f"CREATE DATABASE {each}" for each in databases.values()), "CHECKPOINT")
+        server = urlsplit(self._server_url)
         entrants = [
-            Entrant(name, urlsplit(self._server_url)._replace(path=f"/{database}").geturl())
+            Entrant(name, server._replace(path=f"/{database}").geturl(), settings_of(name))
             for name, database in databases.items()
         ]
         try:
@@ -59,13 +61,13 @@ class Runner:
             self._record(name, measurement)
         return results
 
-    def in_turn(self, trial: Trial, followers: Sequence[str]) -> Results:
+    def in_turn(self, trial: Trial, followers: Sequence[str], rounds: int = 0) -> Results:
         """One at a time and alternating, so that a noisy minute falls on all alike."""
-        rounds: dict[str, list[Measurement]] = {}
-        for name in [*followers] * self._rounds:
+        taken: dict[str, list[Measurement]] = {}
+        for name in [*followers] * (rounds or self._rounds):
             for measurement in self.together(trial, [name]).values():
-                rounds.setdefault(name, []).append(measurement)
-        return {name: Measurement.of_rounds(each) for name, each in rounds.items()}
+                taken.setdefault(name, []).append(measurement)
+        return {name: Measurement.of_rounds(each) for name, each in taken.items()}
 
     def _record(self, follower: str, measurement: Measurement) -> None:
         self.trials.append({"workload": self.workload, "follower": follower, **vars(measurement)})

@@ -1,12 +1,13 @@
 """Trials of what only followd does: following Wardrik, and waking a Client's waiters."""
 
 import asyncio
+import json
+import sys
 import time
 from statistics import median
 
 import asyncpg
 
-from followd import Client
 from followd.testing import WardrikSimulator
 
 from .follower import Entrant, running
@@ -60,22 +61,14 @@ async def many_agents(entrant: Entrant, count: int) -> Measurement:
 
 async def waiters(entrant: Entrant, count: int) -> Measurement:
     """From the commit of a Run's row to its waiter's return, as all the Runs end at once."""
-    async with (
-        simulate(UNLIMITED, Backlog()) as cloud,
-        running(entrant, cloud, []) as follower,
-        Client(entrant.dsn) as client,
-    ):
-
-        async def wait(log_id: str) -> tuple[str, float]:
-            await client.wait_for_run(log_id, "run", timeout=60)
-            return log_id, time.time()
-
-        logs = [f"session-{number}" for number in range(count)]
-        waiting = asyncio.gather(*map(wait, logs))
-        await asyncio.sleep(1)
+    logs = [f"session-{number}" for number in range(count)]
+    async with simulate(UNLIMITED, Backlog()) as cloud, running(entrant, cloud, []) as follower:
+        command = sys.executable, "-m", "benchmarks.waiting", *logs
+        program = await follower.spawn(*command, stdout=asyncio.subprocess.PIPE)
+        await program.stdout.readline()
         for log_id in logs:
             cloud.append(log_id, TERMINAL, run_id="run")
-        woken_at = dict(await waiting)
+        woken_at = json.loads((await program.communicate())[0])
     db = await asyncpg.connect(entrant.dsn)
     committed = await db.fetch(
         "SELECT log_id, date_part('epoch', pg_xact_commit_timestamp(xmin)) FROM followd.run_states"

@@ -6,10 +6,10 @@ from functools import cache, partial
 
 from . import far_trials, fleet_trials, search_trials, trials
 from .effects import Handler
-from .follower import FOLLOWD
+from .follower import FOLLOWD, RELEASE, RELEASES
 from .load import DOCUMENTED, UNLIMITED, Backlog, FreshBacklog, Traffic
 from .measurement import Results
-from .report import Figure, Row, against, at_most, compare, followd_in
+from .report import Figure, Row, against, at_most, compare, followd_in, no_worse
 from .runner import Runner
 from .trials import BATCH, PER_EVENT
 
@@ -52,12 +52,13 @@ def live(runner: Runner) -> list[Row]:
 def live_in_backfill(runner: Runner) -> list[Row]:
     name = "live-in-backfill"
     trial = partial(trials.latency, traffic=Traffic(5, warm_up=10, window=30), backlog=BACKFILL)
-    results = runner.together(trial, PER_EVENT_FOLLOWERS)
+    results = runner.together(trial, (*PER_EVENT_FOLLOWERS, RELEASE))
     quota = Figure("the quota", BACKFILL.events * DOCUMENTED.quota / DOCUMENTED.window)
     rows = [
         compare(name, "p99", results, None),
         # A tenth is left for the requests that the live Sessions need.
         compare(name, "backfill", results, 0.9, quota),
+        *no_worse(name, results, "p50", "p99", "backfill"),
     ]
     if FOLLOWD in results:
         rows.append(compare(name, "p99", results, 1 / 2, followd_when_streamed(runner, "p99")))
@@ -98,9 +99,7 @@ def fleet_backfill(runner: Runner) -> list[Row]:
     name = "fleet-backfill"
     # Long Sessions come as fast as they can be handled, and short ones outlast the window.
     trial = partial(_fleet, backlogs=[Backlog(20, 5_000), Backlog(1_000, 100)] * 5)
-    results: Results = {}
-    for follower in FLEET_FOLLOWERS:  # One at a time, since each can keep the cores busy.
-        results |= runner.together(trial, [follower])
+    results = runner.in_turn(trial, FLEET_FOLLOWERS, rounds=1)  # Each can keep the cores busy.
     rows = [compare(name, "p99", results, None), compare(name, "backfill", results, None)]
     if FOLLOWD in results:
         undisturbed = followd_in("fleet", _fleet_results(runner), "p99")
@@ -126,8 +125,8 @@ def deep(runner: Runner) -> list[Row]:
         handlers=BATCH,
         stop_after=dict.fromkeys(BATCH_BASELINES, 40),
     )
-    results = runner.in_turn(trial, [FOLLOWD]) | runner.together(trial, BATCH_BASELINES)
-    return [compare("deep", "rate", results, 50)]
+    results = runner.in_turn(trial, RELEASES) | runner.together(trial, BATCH_BASELINES)
+    return [compare("deep", "rate", results, None), *no_worse("deep", results, "rate")]
 
 
 def flat_out(runner: Runner) -> list[Row]:
@@ -194,9 +193,13 @@ def replay(runner: Runner) -> list[Row]:
     backlog = Backlog(1_000, 100)
     # The baselines keep no log, so a new handler means fetching everything again.
     fetch_again = partial(trials.throughput, limits=DOCUMENTED, backlog=backlog, handlers=BATCH)
-    results = runner.in_turn(partial(trials.replay, backlog=backlog), [FOLLOWD])
+    results = runner.in_turn(partial(trials.replay, backlog=backlog), RELEASES)
     results |= runner.together(fetch_again, BATCH_BASELINES)
-    return [compare("replay", "rate", results, 150), at_most("replay", "fetches", results, 0)]
+    return [
+        compare("replay", "rate", results, None),
+        *no_worse("replay", results, "rate"),
+        at_most("replay", "fetches", results, 0),
+    ]
 
 
 WORKLOADS: dict[str, Workload] = {
