@@ -11,6 +11,7 @@ import msgspec
 from followd.postgres.embedded.server import EmbeddedPostgres
 
 from .checks import CHECKS, IDLE_FLEET
+from .features import CELLS
 from .follower import FOLLOWERS
 from .report import Row, table
 from .runner import Runner
@@ -45,6 +46,13 @@ _POSTGRES = {"fsync": "on", "track_commit_timestamp": "on", "max_connections": "
     help="How many replicas follow them.",
 )
 @click.option(
+    "--cell",
+    "cells",
+    multiple=True,
+    type=click.Choice(CELLS),
+    help="Narrow `features` to a feature, an input or a set-up. May repeat.",
+)
+@click.option(
     "--json",
     "json_path",
     default=Path(__file__).with_name("results.json"),
@@ -57,6 +65,7 @@ def main(
     rounds: int,
     installations: int,
     replicas: int,
+    cells: tuple[str, ...],
     json_path: Path,
 ) -> None:
     """Run the named workloads and checks, by default every workload, and print a table of ratios.
@@ -67,7 +76,7 @@ def main(
     rows: list[Row] = []
     failed = []
     with EmbeddedPostgres.temporary(_POSTGRES) as server:
-        runner = Runner(server.url, only or FOLLOWERS, rounds, installations, replicas)
+        runner = Runner(server.url, only or FOLLOWERS, rounds, installations, replicas, cells)
         for name in names or WORKLOADS:
             runner.workload = name
             try:

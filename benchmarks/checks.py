@@ -6,6 +6,7 @@ from pathlib import Path
 
 from . import fleet_trials, solo_trials, trials
 from .effects import Handler
+from .features import features
 from .follower import FOLLOWD, RELEASE, RELEASES
 from .load import Backlog, Traffic
 from .report import Figure, Row, at_most, compare, followd_in, no_worse
@@ -141,5 +142,6 @@ CHECKS: dict[str, Workload] = {
     "neighbour": neighbour,
     "wardrik": wardrik,
     "waiters": waiters,
+    "features": features,
     "chart": chart,
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import asyncpg
 import msgspec
@@ -23,6 +23,7 @@ class Event(Protocol):
     sequence: int
     type: str
     installation: str
+    data: Any
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Handler:
     concurrency: int | None = None
     names_installation: bool = False
     """Whether `write_one` also writes the Event's installation."""
+    after: str | None = None
+    types: str | None = None
+    delay: float | None = None
+    replayable: bool = False
+    style: Literal["plain", "data", "sqlalchemy", "broken"] = "plain"
+    """How a handler of single Events writes its row."""
 
     @property
     def table(self) -> str:
@@ -65,6 +72,23 @@ class Handler:
             await tx.execute(self._insert, *row)
         else:
             await tx.execute(self._insert, event.log_id, event.sequence, event.type)
+
+    async def write_after_reading(self, event: Event, tx: asyncpg.Connection) -> None:
+        if event.data["text"]:
+            await self.write_one(event, tx)
+
+    async def fail(self, event: Event, tx: asyncpg.Connection) -> None:
+        await self.write_one(event, tx)
+        raise KeyError("price")
+
+    async def undo(self, tx: asyncpg.Connection, scope: Any) -> None:
+        await tx.execute(
+            f"""
+            DELETE FROM {self.table} e USING unnest($1::text[], $2::bigint[]) scope (log_id, after)
+            WHERE e.log_id = scope.log_id AND e.sequence > scope.after""",
+            list(scope.after),
+            list(scope.after.values()),
+        )
 
     async def write_each(self, events: Sequence[Event], tx: asyncpg.Connection) -> None:
         for event in events:

@@ -19,12 +19,12 @@ from .measurement import Measurement
 from .relay import delayed
 from .trials import CATCH_UP_SECONDS, PER_EVENT, heads_of, measure, throughput
 
-_ROUND_TRIP = 0.002
+ROUND_TRIP = 0.002
 _SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
 
 
 async def handler(entrant: Entrant, backlog: Backlog) -> Measurement:
-    async with delayed(entrant.dsn, _ROUND_TRIP) as far:
+    async with delayed(entrant.dsn, ROUND_TRIP) as far:
         entrant = entrant.given(FOLLOWD_DATABASE_URL=far)
         return await throughput(entrant, UNLIMITED, backlog, PER_EVENT)
 
@@ -39,7 +39,7 @@ async def listener(entrant: Entrant, backlog: FreshBacklog, webhook: bool = Fals
             entrant = entrant.given(FOLLOWD_WEBHOOK_URL=url, FOLLOWD_WEBHOOK_SECRET=_SECRET)
         else:
             entrant = entrant.given(**{CALLS_VARIABLE: str(calls.path)})
-        far = await stack.enter_async_context(delayed(entrant.dsn, _ROUND_TRIP))
+        far = await stack.enter_async_context(delayed(entrant.dsn, ROUND_TRIP))
         cloud = await stack.enter_async_context(simulate(UNLIMITED, backlog))
         async with (
             running(entrant.given(FOLLOWD_DATABASE_URL=far), cloud, []) as follower,

@@ -47,7 +47,9 @@ class Entrant:
 
 
 class Follower:
-    def __init__(self, pid: int, folder: Path, environment: dict[str, str]) -> None:
+    def __init__(
+        self, pid: int, folder: Path, environment: dict[str, str], output: IO[bytes]
+    ) -> None:
         self.first_request_at = 0.0
         self.peak_rss_mb = 0.0
         """Known once the process has been stopped."""
@@ -55,9 +57,14 @@ class Follower:
         self._pid = pid
         self._folder = folder
         self._environment = environment
+        self._output = output
 
     def lifespan_started_at(self) -> float:
         return float((self._folder / STARTED_FILE).read_text())
+
+    def log_lines(self) -> int:
+        file = self._output.fileno()  # The process shares its offset, so that must not move.
+        return os.pread(file, os.fstat(file).st_size, 0).count(b"\n")
 
     def cpu_seconds(self) -> float:
         times = psutil.Process(self._pid).cpu_times()
@@ -138,7 +145,7 @@ async def running(
         process = await asyncio.create_subprocess_exec(
             *command, cwd=folder, env=environment, stdout=output, stderr=output
         )
-        follower = Follower(process.pid, Path(folder), environment)
+        follower = Follower(process.pid, Path(folder), environment, output)
         try:
             async with alongside(_fail_on_exit(process, follower)):
                 async with asyncio.timeout(_START_AND_STOP_SECONDS):

@@ -1,7 +1,7 @@
 """Reading the handlers' rows: how far they are, when they committed, whether they are right."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import asyncpg
@@ -19,6 +19,17 @@ class WrongEffects(Exception):
     """A follower lost, repeated, reordered or invented an Event, or gave it to another owner."""
 
 
+def require_sequences(
+    origin: str, events: Iterable[tuple[str, int]], wanted: Mapping[str, list[int]]
+) -> None:
+    """Each log's Events must be just those that are wanted, in that order."""
+    found: dict[str, list[int]] = {}
+    for log_id, sequence in events:
+        found.setdefault(log_id, []).append(sequence)
+    if wrong := [each for each in {*found, *wanted} if found.get(each) != wanted.get(each)]:
+        raise WrongEffects(f"{origin}: a loss, repeat, swap or stray Event in logs {wrong[:3]}")
+
+
 class Ledger:
     def __init__(self, db: asyncpg.Connection, handlers: Sequence[Handler]) -> None:
         self._db = db
@@ -34,6 +45,10 @@ class Ledger:
             ):
                 while await self._db.fetchval(query) < rows:
                     await asyncio.sleep(_POLL_SECONDS)
+
+    async def has_rows(self, rows: int) -> bool:
+        counts = [await self._db.fetchval(f"SELECT count(*) FROM {each}") for each in self._tables]
+        return min(counts) >= rows
 
     async def wait_for_heads(self, heads: Heads) -> None:
         """Return once each table has reached these sequences. Each poll scans the table."""
@@ -57,10 +72,11 @@ class Ledger:
             for table in self._tables
         ]
 
-    async def events_per_second(self, since: float) -> float:
-        """The rate, up to its last commit, of the slowest handler."""
-        query = f"SELECT count(*) / (max({_COMMITTED_AT}) - $1) FROM {{}}"
-        return min([await self._db.fetchval(query.format(each), since) for each in self._tables])
+    async def events_per_second(self, since: float, until: float | None = None) -> float:
+        """The rate of the slowest handler, up to its last commit or a later `until`."""
+        query = f"SELECT count(*) / (greatest(max({_COMMITTED_AT}), $2) - $1) FROM {{}}"
+        rates = [await self._db.fetchval(query.format(each), since, until) for each in self._tables]
+        return min(rates)
 
     async def verify(self, heads: Heads, *, complete: bool = True) -> None:
         """Each log's rows must be 1, 2, 3 and so on: to its head if `complete`, never past it."""
@@ -79,6 +95,12 @@ class Ledger:
                 count, head = counts.get(log_id, 0), heads.get(log_id, 0)
                 if count > head or (complete and count < head):
                     raise WrongEffects(f"{table}: {count} rows for the {head} Events of {log_id}")
+
+    async def verify_sequences(self, wanted: Mapping[str, list[int]]) -> None:
+        """For handlers that get only some of the Events."""
+        for table in self._tables:
+            rows = await self._db.fetch(f"SELECT log_id, sequence FROM {table} ORDER BY position")
+            require_sequences(table, rows, wanted)
 
     async def verify_installations(self, owners: Mapping[str, str]) -> None:
         """Each row must name the installation that its log belongs to."""

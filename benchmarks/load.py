@@ -17,6 +17,7 @@ from followd.testing.wamp import Limits, SimulatedInstallation, WampSimulator
 DOCUMENTED = Limits(round_trip=0.04)
 UNLIMITED = Limits.unlimited()
 TERMINAL = "wamp.run.completed"
+RARE = "wamp.tool.failed"
 
 _SEED = 1
 _ENVELOPE_BYTES = 250
@@ -46,6 +47,37 @@ class FreshBacklog(Backlog):
             for _ in range(self.events):
                 data = {"text": installation.text(self.size - _ENVELOPE_BYTES)}
                 installation.append(session_id, data=data, run_id=run_id, time=soon)
+
+
+class MixedBacklog(Backlog):
+    """Each log is one finished Run, with a first half of two days ago and a second of yesterday.
+
+    One Event in 200 has the type `RARE`. `events` must be even, so that no Run's end is such a one.
+    """
+
+    RUN_ID = "run"
+
+    def add_to(self, installation: SimulatedInstallation) -> None:
+        now, random = datetime.now(UTC), Random(f"backlog {_SEED}")
+        for number in range(self.sessions):
+            session_id = _new_id(random)
+            types = dict.fromkeys(self._rare(number), RARE) | {self.events: TERMINAL}
+            for sequence in range(1, self.events + 1):
+                installation.append(
+                    session_id,
+                    types.get(sequence, "wamp.run.progress"),
+                    {"text": installation.text(self.size - _ENVELOPE_BYTES)},
+                    run_id=self.RUN_ID,
+                    time=now - timedelta(days=2 if 2 * sequence <= self.events else 1),
+                )
+
+    def rare_events(self, installation: SimulatedInstallation) -> dict[str, list[int]]:
+        """Their sequences, for each log that has any."""
+        logs = enumerate(installation.sessions)
+        return {log_id: rare for number, log_id in logs if (rare := [*self._rare(number)])}
+
+    def _rare(self, number: int) -> range:
+        return range(-number * self.events % 200 + 1, self.events + 1, 200)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ class Measurement:
     peak_rss_mb: float
     cut_short: bool = False
     """Some measured Events were still waiting at the end, so latencies are lower bounds."""
+    stopped_early: bool = False
+    """The follower was stopped after a set time, and rated on what it had done."""
 
     @classmethod
     def of_rounds(cls, rounds: Sequence[Self]) -> Self:
@@ -23,6 +25,7 @@ class Measurement:
             max(each.refused for each in rounds),
             max(each.peak_rss_mb for each in rounds),
             any(each.cut_short for each in rounds),
+            any(each.stopped_early for each in rounds),
         )
 
 

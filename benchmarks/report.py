@@ -184,6 +184,6 @@ def _quantity(measure: str, value: float) -> str:
         return f"{value:.{2 if value < 10 else 3}g}%"
     if measure == "RSS":
         return f"{value:,.0f} MB"
-    if measure == "peak requests":
+    if measure in ("peak requests", "log lines"):
         return f"{value:,.0f}/s"
-    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"
+    return f"{value * 1000:.{0 if value > 0.001 else 1}f} ms" if value < 1 else f"{value:.1f} s"

@@ -27,9 +27,12 @@ class Runner:
         rounds: int,
         installations: int,
         replicas: int,
+        cells: Collection[str],
     ) -> None:
         self.installations, self.replicas = installations, replicas
         """The size of `idle-fleet`."""
+        self.cells = cells
+        """The words that pick cells of `features`."""
         self.trials: list[dict[str, object]] = []
         """Every measurement so far, before any median is taken."""
         self.workload = ""
