@@ -9,6 +9,8 @@ from followd import Settings
 from followd.settings import variable
 from tests.deploy.shipped import ALERTS, ALL_OPTIONS, CHART, DASHBOARD, code_blocks, render
 from tests.deploy.tools import Refused, run
+from tests.support.processes import ROOT
+from tests.support.releases import FIRST_RELEASE
 
 SECRETS = {
     "database-url": "postgresql://followd_service@db/app",
@@ -130,6 +132,19 @@ def test_as_a_dependency_with_a_condition_and_an_alias(tmp_path):
     both = {"shop-followd": "followd", "shop-followd-eu": "followd-eu"}
     assert selectors("followd.enabled=true,global.region=eu") == both
     assert selectors("followd.enabled=false").keys() == {"shop-followd-eu"}
+
+
+def test_an_upgrade_that_reuses_the_first_releases_values(tmp_path):
+    """`helm upgrade --reuse-values` takes the installed chart's defaults too."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    defaults = run("git", "show", f"{FIRST_RELEASE}:deploy/chart/values.yaml", cwd=ROOT)
+    (chart / "values.yaml").write_text(defaults)
+    values = "--set=wamp.api=https://a.example.com,migrationJob.enabled=true"
+    reused, fresh = (
+        run("helm", "template", each, "--kube-version=1.27.0", values) for each in (chart, CHART)
+    )
+    assert reused == fresh
+    assert "{name: wamp-token," in reused  # An injected sidecar may mount the volume by its name.
 
 
 def test_one_source_with_a_callable_needs_no_token():

@@ -40,21 +40,25 @@ envFrom: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* These two take Secrets by volume name. One with no key gives a file for each of its keys. */}}
+{{- define "followd.secretFile" -}}
+{{ ternary "password" "token" (eq . "database") }}
+{{- end }}
+
+{{/* These two take Secrets by the name of their folder. One with no key gives a file for each of its keys. */}}
 {{- define "followd.secretMounts" -}}
 {{- range $name, $_ := . }}
 # A whole folder, because a subPath mount never sees a rotated Secret.
-- {name: {{ $name }}-secret, mountPath: /var/run/followd/{{ $name }}, readOnly: true}
+- {name: {{ $name }}-{{ include "followd.secretFile" $name }}, mountPath: /var/run/followd/{{ $name }}, readOnly: true}
 {{- end }}
 {{- end }}
 
 {{- define "followd.secretVolumes" -}}
 {{- range $name, $secret := . }}
-- name: {{ $name }}-secret
+- name: {{ $name }}-{{ include "followd.secretFile" $name }}
   secret:
     secretName: {{ quote $secret.name }}
     {{- with $secret.key }}
-    items: [{key: {{ quote . }}, path: {{ ternary "password" "token" (eq $name "database") }}}]
+    items: [{key: {{ quote . }}, path: {{ include "followd.secretFile" $name }}}]
     {{- end }}
 {{- end }}
 {{- end }}

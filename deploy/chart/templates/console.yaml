@@ -1,11 +1,11 @@
-{{- if .Values.console.enabled }}
+{{- if (.Values.console).enabled }}
 {{- $port := 9465 }}
 {{- $labels := merge (dict "app.kubernetes.io/component" "console") (include "followd.releaseLabels" . | fromYaml) }}
 {{- $env := dict
   "FOLLOWD_DATABASE_URL" .Values.database.urlSecret
   "FOLLOWD_CONSOLE_TOKEN" .Values.console.tokenSecret }}
 {{- $secrets := dict }}
-{{- if .Values.database.passwordSecret.name }}
+{{- if (.Values.database.passwordSecret).name }}
   {{- $_ := set $secrets "database" .Values.database.passwordSecret }}
   {{- $_ := set $env "FOLLOWD_DATABASE_PASSWORD_FILE" "/var/run/followd/database/password" }}
 {{- end }}

@@ -5,7 +5,7 @@
   "FOLLOWD_MIGRATE" (not .Values.migrationJob.enabled)
   "FOLLOWD_SHUTDOWN_TIMEOUT" (print (int .Values.shutdownTimeoutSeconds) "s") }}
 {{- $secrets := dict }}
-{{- if .Values.database.passwordSecret.name }}
+{{- if (.Values.database.passwordSecret).name }}
   {{- $_ := set $secrets "database" .Values.database.passwordSecret }}
   {{- $_ := set $env "FOLLOWD_DATABASE_PASSWORD_FILE" "/var/run/followd/database/password" }}
 {{- end }}

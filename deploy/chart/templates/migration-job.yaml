@@ -1,9 +1,9 @@
 {{- if .Values.migrationJob.enabled }}
 {{- $login := ternary .Values.database .Values.migrationJob (empty .Values.migrationJob.urlSecret.name) }}
-{{- $password := ternary $login.passwordSecret .Values.migrationJob.passwordSecret (empty .Values.migrationJob.passwordSecret.name) }}
+{{- $password := ternary $login.passwordSecret .Values.migrationJob.passwordSecret (empty (.Values.migrationJob.passwordSecret).name) }}
 {{- $env := dict "FOLLOWD_DATABASE_URL" $login.urlSecret }}
 {{- $secrets := dict }}
-{{- if $password.name }}
+{{- if ($password).name }}
   {{- $_ := set $secrets "database" $password }}
   {{- $_ := set $env "FOLLOWD_DATABASE_PASSWORD_FILE" "/var/run/followd/database/password" }}
 {{- end }}
