@@ -71,15 +71,10 @@ async def add_cursors(database: Database, key: int, restarts: Sequence[Restart])
     So they are added in short transactions of their own. A cursor alone makes nothing owed.
     """
     for first in range(0, len(restarts), _CURSORS_A_STEP):
-        step = restarts[first : first + _CURSORS_A_STEP]
+        logs = [each.log for each in restarts[first : first + _CURSORS_A_STEP]]
         async with database.transaction(timeout=None) as tx:
             await tx.fetch(locks.STOP_QUEUEING)
-            await tx.fetch(
-                "SELECT @fn.add_cursors($1, $2, $3)",
-                key,
-                [each.log for each in step],
-                [each.after for each in step],
-            )
+            await tx.fetch("SELECT @fn.add_cursors($1, $2)", key, logs)
 
 
 async def move_back(tx: Queries, key: int, restarts: Sequence[Restart]) -> None:

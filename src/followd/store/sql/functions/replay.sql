@@ -28,14 +28,14 @@ BEGIN
             WHERE r.at >= earliest);
 END $$;
 
--- A log has no cursor for a handler that none of its pages was ever queued for. The caller holds
--- the queue's lock.
-CREATE FUNCTION @fn.add_cursors(_handler integer, _logs bigint[], _positions bigint[])
+-- A log has no cursor for a handler that none of its pages was ever queued for. One at 0 passes
+-- over nothing, even if a failover has given the key to another log. The caller holds the queue's lock.
+CREATE FUNCTION @fn.add_cursors(_handler integer, _logs bigint[])
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     -- Not ON CONFLICT, which would keep ingest waiting for a transaction that is moving a cursor.
-    INSERT INTO @schema.cursors (log, handler, position)
-    SELECT given.log, _handler, given.position FROM unnest(_logs, _positions) given (log, position)
+    INSERT INTO @schema.cursors (log, handler)
+    SELECT given.log, _handler FROM unnest(_logs) given (log)
     LEFT JOIN LATERAL @fn.current_cursor(given.log, _handler) c ON true WHERE c.place IS NULL;
 END $$;
 
