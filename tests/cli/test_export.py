@@ -55,6 +55,17 @@ async def test_pages_that_cannot_match_are_not_unpacked(exported, db):
     assert await exported("--since", "2026-03-02", "--until", "2026-03-03") == "a1 a2"
 
 
+async def test_it_says_when_part_has_yet_to_be_fetched(exported, db):
+    await db.execute("UPDATE followd.logs SET head = 5, trouble = 'a gap' WHERE log_id = 'a'")
+    said = (
+        "This may be incomplete: followd has yet to fetch 3 Events of 1 log; "
+        "see `followd status`.\n"
+    )
+    assert await exported("--installation", "acme", err=said) == "a1 a2"
+    assert await exported("--installation", "beta") == "b1 b2 b3"
+    assert await exported("--until", "2026-03-02") == "b1"
+
+
 async def test_it_says_when_part_was_pruned(exported, db):
     await prune(db, "b", 1)
     said = (

@@ -24,6 +24,12 @@ _PRUNED = f"""
 SELECT count(*), max(p.newest) FROM @schema.pruned p JOIN @schema.logs l ON l.key = p.log
 WHERE {_IN_SCOPE} AND (p.newest < $3) IS NOT TRUE
 """
+# A live log is behind for a moment with every Event, which is no reason to warn.
+_UNFETCHED = f"""
+SELECT count(*), sum(head - stored)::bigint FROM @schema.logs l
+WHERE pending AND head > stored AND {_IN_SCOPE} AND (newest >= $3) IS NOT TRUE
+  AND (trouble IS NOT NULL OR NOT live OR behind_since < now() - interval '5s')
+"""
 
 
 class Selection(NamedTuple):
@@ -48,6 +54,11 @@ class Pruned(NamedTuple):
     newest: datetime
 
 
+class Unfetched(NamedTuple):
+    logs: int
+    events: int
+
+
 async def stored_events(database: Database, wanted: Selection) -> AsyncIterator[list[Event]]:
     """Log by log in the order in which they became known, and each in sequence.
 
@@ -60,6 +71,14 @@ async def stored_events(database: Database, wanted: Selection) -> AsyncIterator[
         async for events in _events_of(database, logs, wanted):
             yield events
         after = logs[-1]["key"]
+
+
+async def unfetched(database: Database, wanted: Selection) -> Unfetched | None:
+    """The known Events that may match and are not stored. Ask before the export begins."""
+    ((logs, events),) = await _fetch(
+        database, _UNFETCHED, wanted.installation, wanted.log_ids, wanted.until
+    )
+    return Unfetched(logs, events) if logs else None
 
 
 async def pruned(database: Database, wanted: Selection) -> Pruned | None:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from followd.admin import logs
-from followd.admin.export import Selection, pruned, stored_events
+from followd.admin.export import Selection, pruned, stored_events, unfetched
 from followd.admin.names import require_installation
 from followd.admin.wording import counted
 from followd.cli.common import connected, installation_option, synchronous
@@ -54,8 +54,16 @@ async def export(
                 raise FollowdError(f"the log {printable(log_id)!r} has been erased")
         if installation:
             await require_installation(database, installation)
+        missing = await unfetched(database, wanted)
         async for events in stored_events(database, wanted):
             write_out(b"".join(map(_line, events)))
+        if missing:
+            click.echo(
+                "This may be incomplete: followd has yet to fetch "
+                f"{counted(missing.events, 'Event')} of {counted(missing.logs, 'log')}; "
+                "see `followd status`.",
+                err=True,
+            )
         if gone := await pruned(database, wanted):
             click.echo(
                 f"This may be incomplete: FOLLOWD_RETENTION has pruned Events of "
