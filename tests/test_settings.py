@@ -121,6 +121,7 @@ async def test_a_wrong_app_is_one_line(cloud, cli, tmp_path, path, source, said)
         (lambda app: app.listener("a")(record), r"take \(event\)"),
         (lambda app: app.handler("a", type="x"), "did you mean 'types'"),
         (lambda app: app.handler("a", types=[])(record), "`types`"),
+        (lambda app: app.handler("a", types=5)(record), "`types`"),
         (lambda app: app.handler("a", source="WAMP")(record), "`source`"),
         (lambda app: app.handler("a", start=datetime(2026, 1, 1))(record), "time zone"),  # noqa: DTZ001
         (lambda app: app.handler("a", concurrency=0)(record), "`concurrency`"),

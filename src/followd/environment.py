@@ -1,8 +1,9 @@
-"""Cleaning variables' values, in which `docker run --env-file` leaves quotes and comments."""
+"""Reading variables' values, in which `docker run --env-file` leaves quotes and comments."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from dotenv.parser import parse_stream
 
@@ -11,6 +12,22 @@ from followd.errors import FollowdError
 _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)')(?:\s*#.*)?""", re.DOTALL)
 # A token may start with #, so there a comment needs a space after it.
 _COMMENT = re.compile(r"\s+#.*|^#(?:\s.*|$)", re.MULTILINE)
+
+
+class Address(NamedTuple):
+    host: str
+    """Empty for every interface."""
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\[?([^/\s\[\]]*)\]?:([0-9]{1,5})", text)
+        if not match or int(match[2]) > 65535:
+            raise ValueError("must be host:port, such as 127.0.0.1:9464")
+        return cls(match[1], int(match[2]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def plain_value(text: str) -> str:

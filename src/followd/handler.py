@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Literal, TypedDict
@@ -66,7 +66,8 @@ class Handler:
 
     def __post_init__(self) -> None:
         types = "*" if self.types is None else self.types
-        globs = [types] if isinstance(types, str) else list(types)
+        types = [types] if isinstance(types, str) else types
+        globs = list(types) if isinstance(types, Iterable) else []
         self._check(globs)
         self.filter = EventFilter(self.source, tuple(sorted(set(globs))))
 

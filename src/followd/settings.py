@@ -35,7 +35,7 @@ from pydantic_settings import (
 from yarl import URL
 
 from followd.dsn import postgres_url
-from followd.environment import plain_path, plain_value, require_readable
+from followd.environment import Address, plain_path, plain_value, require_readable
 from followd.errors import FollowdError
 from followd.event_filter import is_glob
 from followd.masking import keep_passwords, keep_secret
@@ -265,8 +265,7 @@ class Settings(BaseSettings):
     @field_validator("listen")
     @classmethod
     def _check_listen(cls, address: str) -> str:
-        if not (match := re.fullmatch(r"[^/\s]*:(\d{1,5})", address)) or int(match[1]) > 65535:
-            raise ValueError("must be host:port, such as 127.0.0.1:9464")
+        Address.parse(address)
         return address
 
     @field_validator("webhook_url")

@@ -14,7 +14,7 @@ _MEMBERS = f"({FAILING}) failing WHERE handler = $1 AND {_GROUP_ID} = $2"
 
 
 class Group(NamedTuple):
-    """The logs in which one handler fails alike. From `log_id` on, it tells of the oldest."""
+    """The logs in which one handler fails alike. `log_id` and what follows are the oldest's."""
 
     handler: str
     id: str

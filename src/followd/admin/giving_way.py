@@ -27,7 +27,10 @@ def giving_way(
     timeout: float,
     on_giving_way: Callable[[], None],
 ) -> Iterator[None]:
-    """Others wait as long as they would for the service: up to `timeout`, and for no debugger."""
+    """End `backend` if it blocks another, once `timeout` has passed or a debugger has stopped it.
+
+    So others wait no longer for a trial than they would for the service's own call.
+    """
     caller, overdue_at, over = threading.get_ident(), time.monotonic() + timeout, threading.Event()
 
     async def watch() -> None:

@@ -42,7 +42,10 @@ async def is_listed(database: Database, source: str, name: str) -> bool:
 
 
 def concerning(name: str, list_problems: Iterable[str]) -> list[str]:
-    """Those of the whole list and of this entry. Only an entry's has a colon after the setting."""
+    """The problems of the whole list, and those of its entry with this name.
+
+    Each begins with the list's setting. A colon follows that only if it is about one entry.
+    """
     return [
         problem
         for problem in list_problems

@@ -16,11 +16,12 @@ from followd.console import access, actions, pages
 from followd.console.context import CONSOLE, READ_TIMEOUT, Console
 from followd.console.rendering import compile_templates, render
 from followd.console.settings import (
-    Address,
     choose_token,
     is_loopback,
+    listen_address,
     refuse_metrics_port,
 )
+from followd.environment import Address
 from followd.errors import FollowdError
 from followd.observe.logs import log
 from followd.postgres.database import DatabaseUnavailable
@@ -38,7 +39,7 @@ _silent = logging.Logger("followd.console", logging.CRITICAL + 1)
 @asynccontextmanager
 async def serving(settings: Settings, listen: str, *, read_only: bool) -> AsyncIterator[str]:
     """Yields a link to the console. It holds the token only if that was made here."""
-    address = Address.parse(listen)
+    address = listen_address(listen)
     refuse_metrics_port(settings, address)
     token = choose_token(settings, address)
     database = StandingDatabase(settings, "followd-console", _CONNECTIONS)
@@ -65,8 +66,8 @@ async def serving(settings: Settings, listen: str, *, read_only: bool) -> AsyncI
         stack.callback(asyncio.create_task(console.monitor.keep_sampling()).cancel)
         host, port = min(runner.addresses, key=len)[:2]  # IPv4, if there is a choice.
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        link = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
-        log.info("console_started", listen=f"{address.host}:{port}", read_only=read_only)
+        link = f"http://{Address(host, port)}/"
+        log.info("console_started", listen=str(Address(address.host, port)), read_only=read_only)
         yield link if settings.console_token else f"{link}?token={token}"
 
 

@@ -1,10 +1,9 @@
 """The console's token, and the address that it listens on."""
 
 import ipaddress
-import re
 import secrets
-from typing import NamedTuple, Self
 
+from followd.environment import Address
 from followd.errors import FollowdError
 from followd.masking import keep_secret
 from followd.settings import Settings
@@ -13,19 +12,13 @@ from followd.text import printable
 _SHORTEST_PUBLIC_TOKEN = 16
 
 
-class Address(NamedTuple):
-    host: str
-    """Empty for every interface."""
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"\[?([^/\s\[\]]*)\]?:([0-9]{1,5})", text)
-        if not match or int(match[2]) > 65535:
-            raise FollowdError(
-                f"--listen must be host:port, such as 127.0.0.1:9465, not {printable(text)!r}"
-            )
-        return cls(match[1], int(match[2]))
+def listen_address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError:
+        raise FollowdError(
+            f"--listen must be host:port, such as 127.0.0.1:9465, not {printable(text)!r}"
+        ) from None
 
 
 def is_loopback(host: str) -> bool:

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 
+from followd.environment import Address
 from followd.errors import FollowdError
 from followd.observe.logs import log
 from followd.observe.metrics import Metrics
@@ -50,14 +51,14 @@ class Endpoints:
         application.on_response_prepare.append(_keep_from_children)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
-        host, _, port = listen.rpartition(":")
+        host, port = Address.parse(listen)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(runner.cleanup)
             assert runner.server
             try:
                 # Not aiohttp's `TCPSite`, which does not show its sockets.
                 server = await asyncio.get_running_loop().create_server(
-                    runner.server, host.strip("[]") or None, int(port)
+                    runner.server, host or None, port
                 )
             except OSError as error:
                 raise FollowdError(
@@ -67,7 +68,7 @@ class Endpoints:
             stack.callback(server.close)
             for sock in server.sockets:
                 close_in_children(sock)
-            yield f"{host}:{server.sockets[0].getsockname()[1]}"
+            yield str(Address(host, server.sockets[0].getsockname()[1]))
 
     async def _metrics(self, _: web.Request) -> web.Response:
         await self._refresh_summary()

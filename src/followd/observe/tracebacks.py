@@ -78,7 +78,10 @@ def _safe(part: str, size: int) -> str:
 
 
 def _without_margin(text: str) -> str:
-    """A secret that a cut divides is not recognized. Its rest ends before the first whole one."""
+    """Drop the start of text that follows a cut, where the unmasked rest of a secret may stand.
+
+    That rest ends before the first secret that was whole, and so has been masked.
+    """
     first_mask = text.find("***", 0, _LONGEST_SECRET)
     return text[_LONGEST_SECRET if first_mask < 0 else first_mask :]
 
