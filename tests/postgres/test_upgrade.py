@@ -205,3 +205,13 @@ async def test_replicas_of_the_first_release_at_work_during_the_migration(cloud,
     await db.drained()
     assert await db.effects() == expected
     assert await db.effects(handler="second") == expected
+
+
+async def test_a_hidden_table_is_refused_before_the_migration(old_store, cloud, cli, db, dsn):
+    await db.execute("CREATE TABLE public.sessions ()")
+    url = f"{dsn}{'&' if '?' in dsn else '?'}search_path=followd,public"
+    for command in ("doctor",):
+        refused = await cli(command, "handlers:app", FOLLOWD_DATABASE_URL=url)
+        assert "hides public.sessions" in refused.out + refused.err
+        assert "SET SCHEMA" not in refused.out + refused.err
+    assert await db.rows("SELECT max(version) FROM followd.migrations") == [(6,)]

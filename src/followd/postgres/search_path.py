@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from followd.errors import FollowdError
-from followd.postgres.release import SCHEMA
+from followd.postgres.release import MIGRATIONS, SCHEMA
 
 Fetch = Callable[..., Awaitable[Sequence[Any]]]
 
@@ -86,7 +86,10 @@ async def refuse_reaching(fetch: Fetch, schema: str, names: set[str]) -> None:
 
 
 async def remedy(fetch: Fetch, schema: str) -> str:
-    ((alter_role, rest, home, theirs, from_url),) = await fetch(_REMEDY, schema, list(own_tables()))
+    # Until a migration has run, what it drops is still followd's, and must not be moved.
+    migrations = "".join(sql for _, sql in MIGRATIONS.values())
+    ours = [*own_tables(), *re.findall(r"DROP (?:TABLE|VIEW) @schema\.(\w+)", migrations)]
+    ((alter_role, rest, home, theirs, from_url),) = await fetch(_REMEDY, schema, ours)
     if schema == "public" and not home:
         return "make a schema for your own tables, and put it first on the search_path"
     moves = [f"ALTER TABLE {table} SET SCHEMA {home or 'public'};" for table in theirs]

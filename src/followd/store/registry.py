@@ -61,6 +61,11 @@ def _require_known(name: str, names: Collection[str]) -> None:
         raise FollowdError(f"no handler is named {printable(name)!r}{nearest(name, names)}")
 
 
+async def refuse_hidden_tables(database: Database, handlers: Sequence[Handler]) -> None:
+    if any(each.kind != "listener" and each.name != RUNS_HANDLER for each in handlers):
+        await search_path.refuse_hiding(database.fetch, database.schema)
+
+
 async def register(
     database: Database, handlers: Sequence[Handler], registered_at: Mapping[str, datetime]
 ) -> list[Registered]:
@@ -68,8 +73,7 @@ async def register(
 
     `registered_at` is from this process's last registration, which a failover may have lost.
     """
-    if any(each.kind != "listener" and each.name != RUNS_HANDLER for each in handlers):
-        await search_path.refuse_hiding(database.fetch, database.schema)
+    await refuse_hidden_tables(database, handlers)
     async with database.transaction(timeout=None) as tx:
         await tx.fetch(locks.STOP_QUEUEING)
         known = await read_all(tx)
