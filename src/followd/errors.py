@@ -1,4 +1,4 @@
-"""Exceptions that cross followd's public surface."""
+"""Exceptions that cross followd's public surface, and unwrapping a group of errors."""
 
 import math
 
@@ -27,3 +27,10 @@ class RetryAfter(Exception):
             raise ValueError(f"RetryAfter takes a number of seconds from 0 up, not {seconds!r}")
         super().__init__(f"the handler asked to wait {seconds:g} s")
         self.seconds = float(seconds)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error without the wrapping that each task group gives it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

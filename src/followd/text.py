@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from followd.errors import first_error
 from followd.masking import masked
 
 # These catch a password that is too short to be kept, or that followd was never given.
@@ -51,14 +52,13 @@ def describe(error: BaseException) -> str:
 
 def explain(error: BaseException) -> str:
     """`describe`, and the line of the user's code that raised."""
-    frames = [name for module, name in _frames(error) if not module.startswith("followd")]
+    frames = [name for module, name in _frames(error) if not _is_in(module, "followd")]
     return f"{describe(error)} (at {frames[-1]})" if frames else describe(error)
 
 
 def locate(error: BaseException) -> str:
     """The error's class and innermost frames. It has no values in it, so it is safe to log."""
-    if isinstance(error, BaseExceptionGroup):
-        return locate(error.exceptions[0])
+    error = first_error(error)
     where = " < ".join(name for _, name in reversed(_frames(error)[-3:]))
     return f"{type(error).__name__} at {where}" if where else type(error).__name__
 
@@ -73,7 +73,11 @@ def _frames(error: BaseException) -> list[tuple[str, str]]:
 
 
 def is_plumbing(module: str) -> bool:
-    return module.startswith(_PLUMBING)
+    return _is_in(module, *_PLUMBING)
+
+
+def _is_in(module: str, *packages: str) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
