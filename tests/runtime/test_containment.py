@@ -264,6 +264,14 @@ async def test_an_endless_loop_is_on_record_before_the_process_ends(cloud, db, l
     assert (sequence, "blocked the event loop" in error) == (1, True)
 
 
+async def test_a_stuck_process_ends_although_postgres_refuses_the_record(cloud, db, launch):
+    await db.execute("ALTER TABLE followd.suspects ADD CHECK (false)")
+    cloud.append("bad", data={"harm": "blocking_call", "seconds": 3600})
+    replica = await launch(APP, OPTIONS='{"timeout": 1}')
+    assert await replica.exited() == 1
+    assert replica.logs.named("event_loop_stuck", handler="harmed")
+
+
 async def test_a_call_that_keeps_blocking_times_out_in_a_process_that_lives(scene, db):
     await scene.store("blocking_again_and_again", 0.9)
     async with scene.running("handler", 1, {"timeout": 2}):

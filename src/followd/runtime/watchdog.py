@@ -15,6 +15,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+import asyncpg
+
 from followd.dispatch.calls import Calls
 from followd.dispatch.gate import Gate
 from followd.dispatch.suspicion import LoopBlocked
@@ -172,7 +174,7 @@ class Watchdog:
     async def _keep_alive(self) -> None:
         began, lease = time.monotonic() - self._interval, self._settings.lease
         while True:
-            with suppress(FollowdError):
+            with suppress(FollowdError, asyncpg.PostgresError):
                 database, seconds = await self._connected(), time.monotonic() - began
                 await replicas.keep_alive(database, lease, self._blocked_by, seconds)
             await asyncio.sleep(self._interval)
@@ -180,7 +182,7 @@ class Watchdog:
     async def _give_up(self, blocker: _Blocker) -> None:
         """If the call is not known or cannot be recorded, it is found as after any crash."""
         if blocker.calls:
-            with suppress(FollowdError, TimeoutError):
+            with suppress(Exception):
                 async with asyncio.timeout(_RECORDING_TIMEOUT):
                     await self._record(blocker.calls, blocker.event_index)
         remedy = "`followd failures` names the Event once another replica, or a restart, has run"
