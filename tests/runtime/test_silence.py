@@ -1,12 +1,14 @@
 """`delay` and `quiet_for` raise no alarm while followd cannot know that a log is silent."""
 
 import asyncio
+import signal
 
 import pytest
 
 from followd import App, FollowdError, Installation
 from followd.admin.waiting import until_caught_up
 from followd.ingest.proof import fingerprint
+from followd.sources.wardrik import agent_group, discovery
 from followd.store import waits
 from followd.store.installations import InstallationRecord
 from followd.store.summary import read_summary
@@ -19,6 +21,7 @@ from tests.support.silence import hurried as hurried
 pytestmark = pytest.mark.usefixtures("hurried")
 STARTED = "wamp.run.started"
 TIMED = {"late": {"delay": HOUR, "types": STARTED}, "quiet": {"quiet_for": HOUR, "types": STARTED}}
+QUIET_AGENTS = {"quiet": {"quiet_for": HOUR, "types": "*.run.started"}}
 EFFECTS = "SELECT handler, log_id FROM effects ORDER BY 1, 2"
 ALL_KNOWN = [("late", "silent"), ("late", "spoke"), ("quiet", "silent")]
 
@@ -131,11 +134,15 @@ async def test_a_stream_with_nothing_to_re_announce_counts_too(cloud, db, follow
     assert len(await db.rows(EFFECTS)) == 4
 
 
-async def test_no_alarm_while_wardrik_is_down(wardrik, brisk, db, follow):
-    await follow(recording(quiet={"quiet_for": HOUR, "types": "*.run.started"}))
+async def two_waiting_agents(wardrik, db):
     for agent in ("silent", "spoke"):
         wardrik.append(agent, "wardrik.run.started")
     await db.until(PARKED, 2)
+
+
+async def test_no_alarm_while_wardrik_is_down(wardrik, brisk, db, follow):
+    await follow(recording(**QUIET_AGENTS))
+    await two_waiting_agents(wardrik, db)
     wardrik.faults.fail(10**6)
     wardrik.faults.cut_streams()
     await fall_due(db)
@@ -146,11 +153,70 @@ async def test_no_alarm_while_wardrik_is_down(wardrik, brisk, db, follow):
     assert await db.rows(EFFECTS) == [("quiet", "agents/silent")]
 
 
+async def test_no_alarm_for_an_agent_that_its_stream_has_begun_to_leave_out(
+    wardrik, brisk, db, follow, monkeypatch
+):
+    wardrik.keepalive = 0.05
+    monkeypatch.setattr(agent_group, "_POLL", 2)
+    await follow(recording(**QUIET_AGENTS))
+    await two_waiting_agents(wardrik, db)
+    await db.until("SELECT swept_at < now() - interval '0.3s' FROM followd.installations")
+    wardrik.forbid("spoke")
+    wardrik.append("spoke", time=ago(minutes=30))
+    await fall_due(db)
+    await db.trouble("agents/spoke")
+    await db.until("SELECT true FROM effects WHERE log_id = 'agents/silent'")
+    assert await db.rows(EFFECTS) == [("quiet", "agents/silent")]
+
+
+async def test_no_alarm_for_an_agent_that_was_forbidden_while_nothing_ran(
+    wardrik, brisk, db, follow, monkeypatch
+):
+    first = await follow(recording(**QUIET_AGENTS))
+    await two_waiting_agents(wardrik, db)
+    await db.until("SELECT swept_at FROM followd.installations")
+    await first.stop()
+    wardrik.forbid("spoke")
+    wardrik.append("spoke", time=ago(minutes=30))
+    await fall_due(db)
+    listing = discovery.Discovery._listing
+
+    async def slow_listing(self):
+        await asyncio.sleep(1)
+        async for log in listing(self):
+            yield log
+
+    monkeypatch.setattr(discovery.Discovery, "_listing", slow_listing)
+    await follow(recording(**QUIET_AGENTS))
+    await db.trouble("agents/spoke")
+    await db.until("SELECT true FROM effects WHERE log_id = 'agents/silent'")
+    assert await db.rows(EFFECTS) == [("quiet", "agents/silent")]
+
+
+async def test_no_alarm_from_a_keep_alive_that_waited_for_a_frozen_replica(cloud, db, launch):
+    replica = await launch("tests.support.silence:app")
+    cloud.append("spoke")
+    await db.until(PARKED, 2)
+    await db.until("SELECT swept_at FROM followd.installations")
+    replica.send(signal.SIGSTOP)
+    await asyncio.sleep(0.2)  # A few keep-alives reach its socket.
+    cloud.faults.silence_streams()
+    cloud.append("spoke", time=ago(minutes=30))
+    await fall_due(db)
+    await db.until("SELECT bool_or(waits_until < now() - interval '1.2s') FROM followd.work")
+    replica.send(signal.SIGCONT)
+    await db.until(
+        "SELECT bool_or(waits_until < now() - interval '2.7s') OR EXISTS (TABLE effects)"
+        " FROM followd.work"
+    )
+    assert await db.rows(EFFECTS) == []
+
+
 @pytest.fixture
 def listed(cloud, env, monkeypatch):
     monkeypatch.setattr("followd.ingest.source_ingest._LIST_INTERVAL", 0.05)
     env["WAMP_TOKEN"] = None
-    return [Installation(name, cloud.installation(name).token) for name in ("acme", "other")]
+    return [Installation(name, token=cloud.installation(name).token) for name in ("acme", "other")]
 
 
 def listing(listed):
@@ -198,7 +264,7 @@ async def test_a_replaced_installation_releases_a_delay_and_never_a_silence(
     await InstallationRecord(store, "wamp", "acme").accept(
         cloud.url, fingerprint(cloud.url, successor.token), []
     )
-    listed[0] = Installation("acme", successor.token)
+    listed[0] = Installation("acme", token=successor.token)
     successor.append("new")
     await fall_due(db)
     await follow(listing(listed))
@@ -283,7 +349,7 @@ async def test_waiting_work_follows_its_installation_to_a_new_name(cloud, listed
     acme = listed.pop(0)
     await db.until("SELECT count(*) = 1 FROM followd.leases")
     assert (await cli("rename-installation", "acme", "zenith")).status == 0
-    listed.append(Installation("zenith", acme.token))
+    listed.append(Installation("zenith", token=acme.token))
     await db.until("SELECT count(*) = 2 FROM followd.work WHERE waits_in = 'wamp zenith'")
     await fall_due(db)
     await db.drained()

@@ -65,6 +65,8 @@ class Inbox:
         self._heard: Known | None = None
         self._heard_when_taken: Known | None = None
         self._saving = False
+        self._blocked_seconds = resources.shared.blocked_seconds
+        self._blocked_when_heard = self._blocked_seconds()
 
     @property
     def sweep_due(self) -> bool:
@@ -110,9 +112,14 @@ class Inbox:
         self._on_change()
 
     def heard(self, monotonic: float, dated: float) -> None:
+        # What was just read may have lain in its socket for as long as this process stood still,
+        # and the connection may have died since.
+        before, self._blocked_when_heard = self._blocked_when_heard, self._blocked_seconds()
+        margin = MARGIN + self._blocked_when_heard - before
         if self.sweep_due:  # A notice may have been missed.
             return
-        self._heard = Known(monotonic - MARGIN, min(dated, time.time() + _DAY) - MARGIN)
+        heard = Known(monotonic - margin, min(dated, time.time() + _DAY) - margin)
+        self._heard = max(heard, self._heard or heard)
         if not (self._live or self._backfill or self._saving):
             self.known = self._heard
 

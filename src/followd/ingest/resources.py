@@ -39,6 +39,8 @@ class Shared:
     """The replica's, which its handlers share too."""
     last_resort: bool = False
     """This replica is to get a lease only if no other can take it."""
+    blocked_seconds: Callable[[], float] = lambda: 0
+    """For how long in all the event loop has been blocked, or the process frozen."""
     installations: int = 1
     stream_places: StreamPlaces = field(default_factory=StreamPlaces)
     backfilled: Backfilled = field(default_factory=Backfilled)

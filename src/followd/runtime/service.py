@@ -2,19 +2,16 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    nullcontext,
-    suppress,
-)
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import NoReturn, TypeVar
 
 from followd.dispatch.dispatcher import Dispatcher
 from followd.dispatch.recorder import OnFailure
+from followd.errors import first_error
 from followd.handler import Handler
 from followd.ingest.resources import Shared
 from followd.ingest.source_ingest import SourceIngest
@@ -126,7 +123,8 @@ class Service:
                     stalls,
                     dispatcher.wake_for,
                     memory,
-                    self._is_stand_in,
+                    last_resort=self._is_stand_in,
+                    blocked_seconds=lambda: time.monotonic() - dispatcher.gate.clock.now(),
                 )
                 ingesters[name] = SourceIngest(name, listed, shared, self._faults, beat_now)
             replica = Heartbeat(
@@ -254,10 +252,7 @@ async def _unwrapped(task: asyncio.Task[None]) -> None:
     try:
         await task
     except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise first_error(group) from None
 
 
 async def _keep_pruning(database: Database, retention: timedelta) -> NoReturn:

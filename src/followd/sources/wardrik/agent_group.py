@@ -19,7 +19,7 @@ from followd.waking import Bell
 
 _QUERY_BYTES = 7000
 _AGENTS = 100  # Every frame repeats the position of each log that the stream covers.
-_POLL = 30.0
+_POLL = 15.0
 _POLL_WHEN_FAILING = 2.0
 _STREAM_TRIES = 3
 _NOBODY = "followd-probe"
@@ -37,10 +37,8 @@ class AgentGroup:
         self.stream_error: SourceError | None = None
         """Why no stream works, once several in a row have failed."""
         self.heard_at = -math.inf
-        """Every move up to then, by `time.monotonic`, has been announced."""
-        self._stream_is_whole = False
-        """A poll has covered all that the open stream missed, so its silence means no move."""
-        self._misses = 0
+        """Every move up to then, by `time.monotonic`, has been announced. Only a poll shows that,
+        since a stream is just as silent about a log that has been forbidden or rewound."""
         self._api = api
         self._feed = feed
         self._on_change = on_change
@@ -79,11 +77,7 @@ class AgentGroup:
 
     def reopen(self) -> None:
         """A stream covers only the agents that were there, and permitted, when it opened."""
-        self._stream_missed()
         self._reopen.ring()
-
-    def _stream_missed(self) -> None:
-        self._stream_is_whole, self._misses = False, self._misses + 1
 
     def reread_all(self) -> None:
         """Have every log checked for a rewind, which its head does not always show."""
@@ -117,7 +111,6 @@ class AgentGroup:
         try:
             async with self._api.stream(f"/v1/events?{query}", MAX_REPLY_BYTES) as stream:
                 opened = self._streaming = self._just_opened = True
-                self._stream_missed()
                 if self._refusal:
                     self._stream_works()
                 self._poll_now.ring()
@@ -125,8 +118,6 @@ class AgentGroup:
                     self._stream_works()
                     for message in messages:
                         self._take_frame(message.data)
-                    if self._stream_is_whole and not (stream.mid_message or stream.held_back):
-                        self.heard_at = time.monotonic()
         except SourceError as error:
             self._refusal = None if opened else error
             return error
@@ -140,7 +131,6 @@ class AgentGroup:
             if data and (moved := wire.frame(data)):
                 self._announce(*moved, live=True, reread=False)
         except Unreadable:
-            self._stream_missed()
             self._poll_now.ring()
 
     def _announce(self, conversation: Conversation, head: int, *, live: bool, reread: bool) -> None:
@@ -161,7 +151,7 @@ class AgentGroup:
             self._on_change()
 
     async def _announce_heads(self) -> None:
-        began, misses = time.monotonic(), self._misses
+        began = time.monotonic()
         agents, known = list(self._agents), dict(self.heads)
         reread, self._reread = self._reread, False
         stream_was_open, self._just_opened = self._streaming and not self._just_opened, False
@@ -192,8 +182,7 @@ class AgentGroup:
         self._agents_swept = 0 if self._reread else len(agents)
         self._live = self._live or self.swept
         if self.swept and not broken:
-            self.heard_at = max(self.heard_at, began)
-            self._stream_is_whole = misses == self._misses
+            self.heard_at = began
 
     async def _read_heads(
         self, agents: Sequence[str], broken: dict[str, Refused]

@@ -166,7 +166,8 @@ class Discovery:
         ):
             self._sweeping, self._swept = False, True
             self._feed.swept()
-        if not any(failures.values()) and all(group.swept for group in self._groups):
+        # Only the end of the first sweep shows which stored logs have been forbidden meanwhile.
+        if self._swept and not any(failures.values()) and all(each.swept for each in self._groups):
             self._tell_heard()
 
     def _tell_heard(self) -> None:
