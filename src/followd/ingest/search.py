@@ -94,16 +94,17 @@ class Search:
                     await self._read(max(end - size, 0), size)
 
     async def _read(self, after: int, limit: int) -> Page:
-        await self._pay()
-        try:
-            page = await self._source.page(self._address, after, limit)
-        except SourceError as error:
-            if isinstance(error, Unavailable) and error.status in (None, 401):
-                raise  # An outage says nothing about this log.
-            if error.status != 429:
-                raise LogRefused(str(error), error.status) from None
-            await asyncio.sleep(error.retry_after or 1)
-            return await self._read(after, limit)
-        if page.records:
-            self._reach = max(self._reach, page.records[-1].sequence - after)
-        return page
+        while True:
+            await self._pay()
+            try:
+                page = await self._source.page(self._address, after, limit)
+            except SourceError as error:
+                if isinstance(error, Unavailable) and error.status in (None, 401):
+                    raise  # An outage says nothing about this log.
+                if error.status != 429:
+                    raise LogRefused(str(error), error.status) from None
+                await asyncio.sleep(error.retry_after or 1)
+            else:
+                if page.records:
+                    self._reach = max(self._reach, page.records[-1].sequence - after)
+                return page
