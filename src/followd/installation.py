@@ -11,6 +11,7 @@ DEFAULT = "default"
 """The name of the installation that a single token stands for, and of a Wardrik deployment."""
 MOST_INSTALLATIONS = 20_000
 NAME_RULE = "a name is up to 253 ASCII letters, digits and . _ - : @ +, and starts with no sign"
+_SHOWN = 12
 
 TokenProvider = Callable[[], Awaitable[str]]
 
@@ -38,16 +39,15 @@ class Providers(NamedTuple):
     installations: ListInstallations | None = None
 
 
-def is_name(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.:@+-]{0,252}", name, re.ASCII))
-
-
 def require_name(name: object) -> str:
-    if not (isinstance(name, str) and is_name(name)):
-        # Another object, such as a customer's row, may show its token.
-        shown = f"{name!a:.300}" if isinstance(name, str) else f"a {type(name).__name__}"
-        raise FollowdError(f"{shown} cannot be an installation's name: {NAME_RULE}")
-    return name
+    if isinstance(name, str) and re.fullmatch(r"\w[\w.:@+-]{0,252}", name, re.ASCII):
+        return name
+    # It may be a token that is in the wrong place, or an object that shows one.
+    if isinstance(name, str):
+        shown = ascii(name if len(name) <= _SHOWN else f"{name[:_SHOWN]}...")
+    else:
+        shown = f"a {type(name).__name__}"
+    raise FollowdError(f"{shown} cannot be an installation's name: {NAME_RULE}")
 
 
 def label(source: str, installation: str) -> str:

@@ -1,6 +1,7 @@
 """One deployment follows many installations, and none of them can harm another."""
 
 import asyncio
+import uuid
 from collections import Counter
 from functools import partial
 
@@ -8,10 +9,13 @@ import aiohttp
 import asyncpg
 import pytest
 
-from followd import App, FollowdError, Installation
+from followd import App, FollowdError, Installation, Settings
+from followd.installation import Providers
+from followd.sources.configured import open_sources
 from followd.store.logs import Logs
 from followd.testing import Limits
-from tests.support.database import record, upto
+from followd.text import describe
+from tests.support.database import PATIENCE, record, upto
 
 LOADS = """
 SELECT array_agg(count ORDER BY count) = $1
@@ -42,7 +46,7 @@ def listed():
 @pytest.fixture
 def enlist(cloud, listed):
     def add(name):
-        listed.append(Installation(name, cloud.installation(name).token))
+        listed.append(Installation(name, token=cloud.installation(name).token))
         return cloud.installation(name)
 
     return add
@@ -141,15 +145,15 @@ async def test_bad_entries_are_named_and_stop_no_other(
     monkeypatch.setattr("followd.sources.credentials._PROVIDER_TIMEOUT", 0.05)
     enlist("acme").append("a")
     listed += [
-        Installation("acme", "another"),
-        Installation("", "token"),
-        Installation({"token": "token-in-a-row"}, "token"),
+        Installation("acme", token="another"),
+        Installation("", token="token"),
+        Installation({"token": "token-in-a-row"}, token="token"),
         ("tuple", "token"),
-        Installation("elsewhere", "token", api="cloud.example"),
-        Installation("raises", raising),
-        Installation("hangs", asyncio.Event().wait),
-        Installation("none", None),
-        Installation("dead", "a-revoked-token"),
+        Installation("elsewhere", token="token", api="cloud.example"),
+        Installation("raises", token=raising),
+        Installation("hangs", token=asyncio.Event().wait),
+        Installation("none", token=None),
+        Installation("dead", token="a-revoked-token"),
     ]
     follower = await follow(app)
     assert await db.effects(1) == {"a": [1]}
@@ -171,6 +175,35 @@ async def test_bad_entries_are_named_and_stop_no_other(
     assert len(logs.named("installation_not_listed")) == 5
 
 
+async def test_a_token_in_place_of_a_name_is_not_shown(db, follow, app, enlist, listed, logs):
+    like_a_name, unlike_one = "tok_0123456789abcdefghijklmnop", "tok/0123456789abcdefghijklmnop=="
+    listed += [Installation(like_a_name, token=like_a_name), Installation(unlike_one, token="acme")]
+    enlist("good").append("a")
+    await follow(app)
+    await db.effects(1)
+    assert "ghijklmnop" not in repr(logs)
+    assert len(logs.named("installation_not_listed")) == 2
+
+
+async def test_a_replica_masks_the_tokens_that_only_others_use(env):
+    token = f"never-used-{uuid.uuid4()}"
+
+    async def installations():
+        return [Installation("acme", token=f"{token}\n")]
+
+    settings = Settings(wamp_api=env["WAMP_API"])
+    async with open_sources(settings, Providers(installations=installations)):
+        assert describe(OSError(f"Bearer {token} refused")) == "OSError: Bearer *** refused"
+
+
+async def test_a_list_that_was_never_read_has_no_last_one(follow, logs):
+    async def installations():
+        raise OSError
+
+    await follow(App(installations=installations))
+    assert "last list" not in (await logs.seen("installation_not_listed"))["error"]
+
+
 @pytest.mark.parametrize("fault", ["raises", "hangs", "too long", "none"])
 async def test_a_list_that_cannot_be_read_leaves_the_last(
     cloud, db, follow, logs, monkeypatch, fault
@@ -179,12 +212,12 @@ async def test_a_list_that_cannot_be_read_leaves_the_last(
 
     async def installations():
         if not broken.is_set():
-            return [Installation("acme", acme.token)]
+            return [Installation("acme", token=acme.token)]
         if fault == "raises":
             raise FollowdError("a-secret-of-the-user")
         if fault == "hangs":
             await asyncio.Event().wait()
-        return None if fault == "none" else iter(partial(Installation, "x", "token"), None)
+        return None if fault == "none" else iter(partial(Installation, "x", token="t"), None)
 
     monkeypatch.setattr("followd.sources.installation_list._LIST_TIMEOUT", 0.1)
     app = App(installations=installations)
@@ -202,7 +235,7 @@ async def test_a_list_that_cannot_be_read_leaves_the_last(
 @pytest.mark.parametrize("api", ["http://.localhost", "http://local\\host"])
 async def test_a_malformed_host_stops_no_other(db, follow, app, enlist, listed, logs, api):
     enlist("acme").append("a")
-    listed.append(Installation("odd", "token", api=api))
+    listed.append(Installation("odd", token="token", api=api))
     await follow(app)
     assert "the `api` of odd" in (await logs.seen("installation_not_listed"))["error"]
     assert await db.effects(1) == {"a": [1]}
@@ -228,7 +261,7 @@ async def test_a_callable_that_awaits_something_cancelled_is_asked_again(cloud, 
 
     async def installations():
         await use("list")
-        return [Installation("acme", token)]
+        return [Installation("acme", token=token)]
 
     app = App(installations=installations)
     app.handler("effects")(record)
@@ -255,7 +288,10 @@ async def test_swapped_tokens_put_nothing_under_the_wrong_name(
     await follow(app)
     await db.effects(2)
     right = list(listed)
-    listed[:] = [Installation("acme", beta.token), Installation("beta", acme.mint_token())]
+    listed[:] = [
+        Installation("acme", token=beta.token),
+        Installation("beta", token=acme.mint_token()),
+    ]
     enlist("marker")
     await logs.seen("lease_taken", installation="marker")  # So the new list has been read.
     acme.faults.cut_streams(), beta.faults.cut_streams()
@@ -280,7 +316,7 @@ async def test_a_second_name_for_an_installation_is_refused(
     original = listed.pop()
     await acme.until(lambda: not acme.stats.open_streams)
     acme.append("new"), acme.append("old"), acme.append("newer")
-    listed.append(Installation("copy", acme.token if same_token else acme.mint_token()))
+    listed.append(Installation("copy", token=acme.token if same_token else acme.mint_token()))
     refusal = await logs.seen("installation_unproven", installation="copy")
     assert "followd rename-installation acme copy" in refusal["error"]
     listed.append(original)
@@ -289,9 +325,42 @@ async def test_a_second_name_for_an_installation_is_refused(
     assert logs.named("installation_unproven", installation="acme") == []
 
 
+async def test_a_token_that_was_put_right_leaves_the_name_no_session_of_the_wrong_one(
+    cloud, db, follow, app, enlist, listed, seen, logs
+):
+    acme, beta = cloud.installation("acme"), cloud.installation("beta")
+    listed.append(Installation("acme", token=beta.token))
+    await follow(app)
+    await db.until(CONNECTED, 1)
+    listed[0] = Installation("acme", token=acme.token)
+    enlist("marker")
+    await logs.seen("lease_taken", installation="marker")  # So the new list has been read.
+    beta.append("b")  # Its notice comes on the stream that the wrong token opened.
+    await beta.until(lambda: not beta.stats.open_streams)
+    assert await db.rows("SELECT log_id FROM followd.logs") == []
+    acme.append("a")
+    listed.append(Installation("beta", token=beta.token))
+    await db.effects(2)
+    assert seen == {"a": "acme", "b": "beta"}
+
+
+async def test_a_first_session_is_kept_if_the_new_token_shows_it_too(
+    db, follow, app, enlist, listed, logs
+):
+    acme = enlist("acme")
+    await follow(app)
+    await db.until(CONNECTED, 1)
+    listed[0] = Installation("acme", token=acme.mint_token())
+    enlist("marker")
+    await logs.seen("lease_taken", installation="marker")
+    acme.append("a")
+    assert await db.effects(1) == {"a": [1]}
+    assert acme.stats.by_route["notices"] == 1
+
+
 async def test_two_names_that_start_with_one_token(db, follow, app, enlist, listed, logs, seen):
     acme = enlist("acme")
-    listed.append(Installation("copy", acme.token))
+    listed.append(Installation("copy", token=acme.token))
     await follow(app)
     refused = (await logs.seen("installation_unproven"))["installation"]
     sessions = "abcde"
@@ -427,6 +496,43 @@ async def test_a_fault_in_one_installations_ingest_stops_no_other(
     await follow(app)
     assert "a-secret" not in await status("odd cannot be followed", "unexpected UnicodeError")
     assert await db.effects(1) == {"a": [1]}
+
+
+async def test_an_installation_is_tried_again_after_a_fault(db, follow, app, enlist, monkeypatch):
+    checkpoint = Logs.checkpoint
+
+    async def fail_once(self, origin):
+        monkeypatch.setattr(Logs, "checkpoint", checkpoint)
+        raise UnicodeError
+
+    monkeypatch.setattr(Logs, "checkpoint", fail_once)
+    monkeypatch.setattr("followd.ingest.ingester._AFTER_A_CRASH", 0)
+    enlist("odd").append("a")
+    await follow(app)
+    assert await db.effects(1) == {"a": [1]}
+
+
+async def test_a_fault_while_stopping_does_not_keep_the_replica_running(
+    follow, app, enlist, monkeypatch
+):
+    reached = asyncio.Event()
+
+    async def fail_when_cancelled(self, origin):
+        reached.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise UnicodeError
+
+    monkeypatch.setattr(Logs, "checkpoint", fail_when_cancelled)
+    enlist("odd")
+    follower = await follow(app)
+    await reached.wait()
+    # Without its lease, the leader would have ended before the rest is stopped.
+    monkeypatch.setattr("followd.ingest.source_ingest.SourceIngest.lead", lambda *_: None)
+    follower.task.cancel()
+    stopped, _ = await asyncio.wait([follower.task], timeout=PATIENCE)
+    assert stopped
 
 
 async def test_a_write_that_waits_for_a_lock_holds_up_no_other_installation(

@@ -4,12 +4,13 @@ import asyncio
 import math
 import time
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from followd.backoff import backoff
+from followd.errors import first_error
 from followd.ingest.budget import Budget
 from followd.ingest.leader import Leader
-from followd.ingest.proof import Proof, Unproven
+from followd.ingest.proof import Proof, TokenReplaced, Unproven
 from followd.ingest.resources import Resources, Shared
 from followd.installation import DEFAULT
 from followd.observe.faults import same_cause
@@ -80,9 +81,12 @@ class Ingester:
                 # With one token, a restart may help. With many, it would stop every other customer.
                 if self.source.installation == DEFAULT:
                     raise
-                failure = SourceError(f"stopped by an unexpected {locate(_first(error))}")
+                failure = SourceError(f"stopped by an unexpected {locate(error)}")
                 log.error("source_unavailable", **self._named, error=str(failure))
                 self._obstacle = failure
+            # A task group that fails while it is being cancelled raises only the failure.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
             await asyncio.sleep(_AFTER_A_CRASH)
 
     async def _follow(self) -> NoReturn:
@@ -140,10 +144,10 @@ class Ingester:
         self._store_failures.started_at = time.monotonic()
         try:
             await self._lead_until_refused()
-        except* Unproven:
-            pass  # `_refuse` has dealt with it.
+        except* (Unproven, TokenReplaced):
+            pass  # The token is proven afresh before another leader starts.
         except* DatabaseUnavailable as errors:
-            self._store_failures.add(_first(errors))
+            self._store_failures.add(cast(DatabaseUnavailable, first_error(errors)))
         finally:
             self._leader = None
 
@@ -151,12 +155,12 @@ class Ingester:
         await self._shared.await_turn_to_start()
         fence = await self._await_proof()
         try:
-            self._leader = Leader(Resources(self._proof.source, self.budget, fence, self._shared))
+            resources = Resources(self._proof.source, self.budget, fence, self._shared)
+            self._leader = Leader(resources, self._proof.require_shown)
             await self._leader.run()
         except* AnothersLog as errors:
-            self._leader, overlap = None, _first(errors)
-            assert isinstance(overlap, AnothersLog)
-            await self._proof.disprove(overlap)
+            self._leader = None
+            await self._proof.disprove(cast(AnothersLog, first_error(errors)))
 
     @property
     def connected(self) -> bool:
@@ -222,9 +226,3 @@ class _StoreFailures:
             if age > _SETTLED_AFTER and (leader.caught_up or age > 2 * self._lifetime + 5):
                 self.count = 0
         return self._error if self.count > 1 else None
-
-
-def _first(error: Exception) -> Exception:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error

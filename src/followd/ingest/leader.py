@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from typing import NoReturn
 
@@ -34,7 +34,9 @@ class Leader:
     It starts from the store alone, so it may be cancelled at any moment.
     """
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(
+        self, resources: Resources, require_shown: Callable[[str], Awaitable[None]]
+    ) -> None:
         self.connected = False
         self._stream_error: SourceError | None = None
         self._refusals = 0
@@ -50,6 +52,8 @@ class Leader:
         self._must_load = True
         self._may_be_anothers = False
         """The name has no watermark yet, so its token may be of another name's installation."""
+        self._require_shown = require_shown
+        self._has_saved_a_notice = False
         self._more_backfill = self._nudged = False
 
     @property
@@ -155,6 +159,9 @@ class Leader:
             await self._logs.require_own(inbox.unsaved_addresses)
             self._may_be_anothers = False
         notices, watermark, swept = inbox.take()
+        if notices and not self._has_saved_a_notice:
+            await self._require_shown(notices[0].address)
+            self._has_saved_a_notice = True
         is_bulk = len(notices) > _FEW_NOTICES and not notices[0].live
         turn = self._shared.bulk_writes.turn(self._source.installation)
         async with turn if is_bulk else nullcontext():

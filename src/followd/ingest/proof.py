@@ -4,24 +4,30 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from followd.ingest.recognition import Recognition
 from followd.postgres.database import Database
 from followd.sources.credentials import FixedToken
-from followd.sources.source import Source, Unavailable
+from followd.sources.source import Refused, Source, SourceError, Unavailable
 from followd.store.fence import Fence
 from followd.store.installations import InstallationRecord, Standing, Witness
 from followd.store.logs import AnothersLog
 
 _REFUSAL_HOLDS = 30.0
 _OUTAGE_HOLDS = 1.0
+_LONGEST_CHECK = 10.0
 _SETTLING = 10.0
 """No fresh token is asked for so soon after a proof: on an empty store each restarts ingest."""
 
 
 class Unproven(Unavailable):
     """The source answers, and knows none of the logs that are stored, or shows another name's."""
+
+
+class TokenReplaced(Exception):
+    """The notice stream was opened with an earlier token, of another installation."""
 
 
 class _FailedProof(NamedTuple):
@@ -85,6 +91,23 @@ class Proof:
     def forget(self) -> None:
         self._unguarded.credential.forget()
 
+    async def require_shown(self, address: str) -> None:
+        """Raise `TokenReplaced` if the token has changed to one that is refused this log.
+
+        A name's first log decides for good which installation it stands for. A notice stream
+        outlives its token by minutes, so it may announce that log after a wrong token is replaced.
+        """
+        with suppress(SourceError, TimeoutError):  # Neither says whose the token is.
+            async with asyncio.timeout(_LONGEST_CHECK):
+                token = await self._unguarded.credential.token(fresh=False)
+                if token != self._proven:
+                    self._pay()
+                    try:
+                        await self._as_seen_by(token).page(address, 0, 1)
+                    except Refused as refusal:
+                        if refusal.gone:
+                            raise TokenReplaced from None
+
     async def disprove(self, overlap: AnothersLog) -> None:
         """The token has announced another name's log, and is refused while it shows that log."""
         refusal, token, self._proven = self._of_another(overlap.owner), self._proven, None
@@ -132,7 +155,7 @@ class Proof:
 
     async def _is_confirmed(self, token: str, standing: Standing) -> bool:
         """Raises `Unproven` for a wrong token. False means that there is no evidence yet."""
-        source = self._unguarded.using(FixedToken(self._unguarded.credential, token))
+        source = self._as_seen_by(token)
         unread = source.unique_addresses
         recognition = Recognition(source, self._store, standing, self._pay)
         if standing.owner and await recognition.answers(standing.anothers_log or ""):
@@ -159,6 +182,9 @@ class Proof:
         witness = await recognition.first_confirmed(witnesses)
         self._witness = (standing.fence, witness) if witness else None
         return witness is not None
+
+    def _as_seen_by(self, token: str) -> Source:
+        return self._unguarded.using(FixedToken(self._unguarded.credential, token))
 
     def _refusal(self, why: str) -> Unproven:
         return Unproven(

@@ -99,8 +99,7 @@ async def open_sources(settings: Settings, providers: Providers) -> AsyncIterato
         for name, listed in lists.items():
             await listed.refresh()
             sources += listed.sources.values()
-            # A command has no earlier list to fall back on.
-            problems += [each.partition("; the last list")[0] for each in listed.problems]
+            problems += listed.problems
             if not (listed.sources or listed.problems):
                 problems.append(f"no installation of {name} is listed")
         yield Sources(sources, problems)

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from itertools import islice
 from pathlib import Path
 
+from followd.environment import plain_value
 from followd.errors import FollowdError
 from followd.installation import (
     MOST_INSTALLATIONS,
@@ -14,6 +15,7 @@ from followd.installation import (
     ListInstallations,
     require_name,
 )
+from followd.masking import keep_secret
 from followd.settings import api_url
 from followd.sources.credentials import Credential, pass_on_own_cancellation, read_token, token_file
 from followd.sources.source import Source, Tokens
@@ -58,12 +60,15 @@ class ChangingList(InstallationList):
         self._closing = closing
         self._entries: dict[str, Installation] = {}
         self._by_origin: dict[str, Source] = {}
+        self._masked: dict[str, object] = {}
+        """A handler's error may quote any listed token, even one that only other replicas use."""
 
     async def refresh(self) -> None:
         try:
             listed = await self._read_all()
         except FollowdError as error:
-            self.problems = [f"{self._setting} {error}; the last list stays in force"]
+            outcome = "; the last list stays in force" if self._entries else ""
+            self.problems = [f"{self._setting} {error}{outcome}"]
             return
         entries: dict[str, Installation] = {}
         sources: dict[str, Source] = {}
@@ -74,10 +79,17 @@ class ChangingList(InstallationList):
                     raise FollowdError(f"a {type(entry).__name__} is not a followd.Installation")
                 if require_name(entry.name) in entries:
                     raise FollowdError(f"{entry.name} is listed twice; the first is followed")
+                if entry.name == entry.token:
+                    raise FollowdError("a token is its own name; choose one that logs may show")
                 sources[entry.name], entries[entry.name] = self._source_of(entry), entry
             except FollowdError as error:
                 problems.append(f"{self._setting}: {error}")
         self._entries, self.sources, self.problems = entries, sources, problems
+        self._masked = {
+            token: self._masked.get(token) or keep_secret(plain_value(token))
+            for entry in entries.values()
+            if isinstance(token := entry.token, str)
+        }
 
     async def _read_all(self) -> list[object]:
         try:
@@ -141,7 +153,7 @@ def token_folder(setting: str, folder: Path) -> ListInstallations:
                 f"cannot be read ({error.strerror}); it must name a folder of token files"
             ) from None
         return [
-            Installation(name, token_file(f"{setting}'s file {name}", folder, name))
+            Installation(name, token=token_file(f"{setting}'s file {name}", folder, name))
             for name in sorted(names)
         ]
 
