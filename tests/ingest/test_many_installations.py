@@ -175,6 +175,12 @@ async def test_bad_entries_are_named_and_stop_no_other(
     assert len(logs.named("installation_not_listed")) == 5
 
 
+def test_a_token_cannot_change_places_with_the_name():
+    with pytest.raises(TypeError) as caught:
+        Installation("the-token-itself", "acme")
+    assert "the-token-itself" not in str(caught.value)
+
+
 async def test_a_token_in_place_of_a_name_is_not_shown(db, follow, app, enlist, listed, logs):
     like_a_name, unlike_one = "tok_0123456789abcdefghijklmnop", "tok/0123456789abcdefghijklmnop=="
     listed += [Installation(like_a_name, token=like_a_name), Installation(unlike_one, token="acme")]
