@@ -226,6 +226,23 @@ async def test_a_listeners_calls_in_flight_count_only_outside_the_scope(cloud, d
     assert sorted(heard) == ["inside", "inside", "outside"]
 
 
+async def test_ingest_goes_on_while_the_cursors_are_put_back(cloud, db, follow, app, store):
+    cloud.append("s")
+    await follow(app)
+    await db.effects(1), await db.drained()
+    async with store.transaction(timeout=None) as tx:
+        await tx.script("SET LOCAL idle_in_transaction_session_timeout = 0")
+        await tx.fetch("SELECT FROM followd.cursors FOR UPDATE")
+        replay = asyncio.create_task(
+            handlers.replay(store, app.handlers["effects"], forget, Part(["s"]))
+        )
+        await db.until_blocked()
+        cloud.append("s")
+        await db.until("SELECT stored = 2 FROM followd.logs", patience=10)
+    assert await replay == 1
+    assert await db.effects(2) == {"s": [1, 2]}
+
+
 async def test_a_listener_downstream_is_waited_for(cloud, db, follow, app, store):
     called, go = asyncio.Event(), asyncio.Event()
 

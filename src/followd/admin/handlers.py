@@ -71,17 +71,19 @@ async def replay(
         if part and not restarts:
             await transaction.rollback()
             return 0
+        if part:
+            await replays.add_cursors(database, key, restarts)
         if reset:
             scope = ReplayScope({each.log_id: each.after for each in restarts})
             await reset(transaction.connection, *([scope] if takes_scope(reset) else []))
             await tx.script("RESET ROLE")
         await tx.script(NO_DAWDLING)
-        # This lock stops ingest, so it is taken only after the reset, which may be slow.
-        await tx.fetch(locks.STOP_QUEUEING)
         if part:
             await replays.move_back(tx, key, restarts)
             logs = len(restarts)
         else:
+            # This lock stops ingest, so it is taken only after the reset, which may be slow.
+            await tx.fetch(locks.STOP_QUEUEING)
             paused = (await registry.find(tx, handler.name))["state"] == "paused"
             await _clear(tx, key, "paused" if paused else "active")
             registry.check_upstreams([handler], await registry.read_all(tx))
