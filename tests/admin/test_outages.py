@@ -94,3 +94,10 @@ async def test_a_malformed_notice_is_no_match(cloud, stored, cli, monkeypatch):
     monkeypatch.setattr(wire, "notice", lambda *head: notice(*head) if head[0] == "s" else b"{")
     result = await cli("verify")
     assert (result.status, "1 could not be checked" in result.out) == (69, True)
+
+
+async def test_a_repair_queues_no_log_that_ingest_would_refuse(cloud, stored, db, cli):
+    cloud.append("s#2"), cloud.append("t\x1b[2J")
+    result = await cli("verify", "--repair")
+    assert (result.status, result.out.count("followd cannot follow a log with this id")) == (1, 2)
+    assert await db.rows("SELECT log_id FROM followd.logs") == [("s",)]

@@ -1,6 +1,7 @@
 """Comparing the store with a source."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from followd.admin.installations import require_own_logs
 from followd.admin.sweep import Sweep
 from followd.admin.wording import command_line
 from followd.event import Notice
+from followd.ingest.inbox import LONGEST_ADDRESS
 from followd.ingest.proof import Proof
 from followd.postgres.database import Database
 from followd.settings import Settings
@@ -94,6 +96,7 @@ class Verification:
         self._before: dict[str, _Log] = {}
         self._caught_up: dict[str, _Log] = {}
         self._sweep = Sweep([])
+        self._refused: list[str] = []
         self.hidden_logs = 0
         """Stored logs that the source does not show, which is no sign that they are gone."""
 
@@ -117,6 +120,9 @@ class Verification:
         expected = [a for a, log in logs.items() if log.stored and not log.of_former_installation]
         self._sweep = Sweep(logs, expected)
         await self._sweep.run(self._source)
+        self._refused = [address for address in self._sweep.heads if not _is_followable(address)]
+        for address in self._refused:
+            del self._sweep.heads[address]
         await require_own_logs(self._source, self._database, self._sweep.heads)
         self._before |= {a: log for a, log in (await self._stored_logs()).items() if log.erased}
 
@@ -177,6 +183,8 @@ class Verification:
             log = now.get(address, _Log(address))
             if not log.erased and (mismatch := await self._compare(address, log, pages)):
                 yield mismatch
+        for address in self._refused:
+            yield Mismatch(address, "behind", "followd cannot follow a log with this id")
         for (log_id,) in await self._database.fetch(_MISSING_PAGES, *self._owner):
             yield Mismatch(log_id, "differs", "stored Events have gone; restore them from a backup")
 
@@ -216,6 +224,12 @@ class Verification:
             if (log := self._before.get(address)) is None
             or (not log.erased and (log.stored != head or log.set_aside_for))
         }
+
+
+def _is_followable(address: str) -> bool:
+    """As in `Inbox.announce`, which a repair goes around."""
+    fits = address.isprintable() and len(address.encode()) <= LONGEST_ADDRESS
+    return fits and not re.search(r"#\d+$", address)
 
 
 async def _until_stored(database: Database, heads: Mapping[str, int], stall_timeout: float) -> bool:
