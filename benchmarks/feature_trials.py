@@ -23,7 +23,6 @@ from .trials import CATCH_UP_SECONDS, PER_EVENT, heads_of
 SET_UPS = {"near": nullcontext, "far": partial(delayed, round_trip=ROUND_TRIP), "pgbouncer": pooled}
 CHAIN = (Handler(), Handler("second", after="rows"), Handler("third", after="second"))
 
-_CELL_SECONDS = 2.5
 _LIVE_EVENTS, _LIVE_GAP, _LIVE_DELAY = 10, 0.1, 0.5
 
 
@@ -35,11 +34,15 @@ async def placed(entrant: Entrant, set_up: str) -> AsyncIterator[Entrant]:
 
 
 async def handling(
-    entrant: Entrant, set_up: str, backlog: MixedBacklog, handlers: Sequence[Handler]
+    entrant: Entrant,
+    set_up: str,
+    backlog: MixedBacklog,
+    handlers: Sequence[Handler],
+    seconds: float,
 ) -> Measurement:
     """Events a second through every handler, counting those that a filter passes over.
 
-    A trial that outlasts `_CELL_SECONDS` is stopped, and judged on what it did.
+    A trial that outlasts `seconds` is stopped, and judged on what it did.
     """
     is_filtered = handlers[0].types == RARE
     async with (
@@ -50,7 +53,7 @@ async def handling(
         rare, events = backlog.rare_events(cloud), backlog.sessions * backlog.events
         rows = sum(map(len, rare.values())) if is_filtered else events
         async with running(entrant, cloud, handlers) as follower:
-            patience = CATCH_UP_SECONDS if is_filtered else _CELL_SECONDS
+            patience = CATCH_UP_SECONDS if is_filtered else seconds
             with suppress(TimeoutError):
                 await asyncio.wait_for(ledger.wait_for_rows(rows), patience)
             now = time.time()

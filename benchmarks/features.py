@@ -15,6 +15,8 @@ from .runner import Runner, Trial
 from .trials import PER_EVENT
 
 _INPUTS = {"tiny-logs": MixedBacklog(1_500, 2), "long-logs": MixedBacklog(4, 7_500, size=1_000)}
+# The small input gets time to finish, since a chain that is stopped has yet to fill its last link.
+_SECONDS = {"tiny-logs": 5, "long-logs": 2.5}
 _FAILED_LOGS = {"1000-failed": MixedBacklog(1_000, 2), "20000-failed": MixedBacklog(20_000, 2)}
 _HANDLERS = {
     "after": CHAIN,
@@ -40,7 +42,7 @@ def features(runner: Runner) -> list[Row]:
     rows, wanted = [], picked(_FEATURES)
     for size, set_up in product(picked(_INPUTS, *_FAILED_LOGS), picked(SET_UPS)):
         cell, where = f"{size}, {set_up}", {"backlog": _INPUTS[size], "set_up": set_up}
-        handle = partial(feature_trials.handling, **where)
+        handle = partial(feature_trials.handling, seconds=_SECONDS[size], **where)
         if names := [name for name in _HANDLERS if name in wanted]:
             plain = run(f"plain, {cell}", handle, handlers=PER_EVENT)
             for name in names:
@@ -57,7 +59,9 @@ def features(runner: Runner) -> list[Row]:
         is_long = size == "20000-failed" and set_up != "near"
         if "recovery" in wanted and (not is_long or {size, set_up} <= set(runner.cells)):
             cell, where = f"{size}, {set_up}", {"backlog": _FAILED_LOGS[size], "set_up": set_up}
-            plain = run(f"plain, {cell}", feature_trials.handling, handlers=PER_EVENT, **where)
+            plain = run(
+                f"plain, {cell}", feature_trials.handling, handlers=PER_EVENT, seconds=2.5, **where
+            )
             rows += _beside(plain, cell, run(cell, feature_trials.recovery, **where))
     return rows
 
