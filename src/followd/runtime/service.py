@@ -31,6 +31,7 @@ from followd.settings import Settings
 from followd.sources.installation_list import InstallationList
 from followd.store import replicas
 from followd.store.memory import Memory
+from followd.store.registry import refuse_hidden_tables
 from followd.store.retention import prune
 from followd.store.summary import Summary, read_summary
 from followd.waking import Bell
@@ -195,6 +196,8 @@ class Service:
         return self._database
 
     async def _prepare_schema(self, database: Database) -> None:
+        # A migration may add the table that hides the user's, and cannot be undone.
+        await refuse_hidden_tables(database, self._handlers)
         if self._settings.migrate and (applied := await migrate(database, _log_wait)):
             log.info("migrated", applied=len(applied))
         await require_current(database)
