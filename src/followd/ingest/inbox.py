@@ -24,6 +24,12 @@ MARGIN = 1.0
 """How long after an Event's time its notice may still be on its way, in seconds."""
 
 
+def is_followable(address: str) -> bool:
+    """An id that ends like `#2` is not: it could collide with that of a rewound log's successor."""
+    fits = address.isprintable() and len(address.encode()) <= LONGEST_ADDRESS
+    return fits and not _SUCCESSOR.search(address)
+
+
 class Delivery(NamedTuple):
     notices: list[Notice]
     watermark: str | None
@@ -86,9 +92,7 @@ class Inbox:
         address = notice.address
         if notice.head:
             self._unheard.discard(address)
-        # An id that ends like `#2` could collide with that of a rewound log's successor.
-        too_long = len(address.encode()) > LONGEST_ADDRESS
-        if too_long or not address.isprintable() or _SUCCESSOR.search(address):
+        if not is_followable(address):
             self._refuse(address)
             return
         self._metrics.notices.inc()
