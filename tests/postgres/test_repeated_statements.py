@@ -12,9 +12,14 @@ from followd.postgres.transaction import HandlerPool
 LOCK = "SELECT pg_advisory_xact_lock($1)"
 
 
+@pytest.fixture(params=["dsn", "pooled"])
+def url(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
-async def pool(dsn):
-    database = await Database.open(dsn)
+async def pool(url):
+    database = await Database.open(url)
     pool = HandlerPool(database, 2)
     yield pool
     pool.close()
@@ -90,3 +95,19 @@ async def test_common_arrays_need_no_look_up_and_keep_their_elements_codecs(tran
     assert not await tx.fetch("SELECT FROM pg_prepared_statements WHERE statement ~ '^WITH REC'")
     with pytest.raises(asyncpg.DataError, match="fraction"):
         await tx.fetchrow(query, [], [2.5], [])
+
+
+async def test_it_is_not_described_again_even_between_other_statements(transaction, monkeypatch):
+    tx = transaction.connection
+    assert await tx.fetchval("SELECT $1::text", "a") == "a"
+    described, get_statement = [], asyncpg.Connection._get_statement
+
+    async def counting(connection, query, *args, **options):
+        if not connection._stmt_cache_enabled:
+            described.append(query)
+        return await get_statement(connection, query, *args, **options)
+
+    monkeypatch.setattr(asyncpg.Connection, "_get_statement", counting)
+    assert await tx.execute(LOCK, 1) == "SELECT 1"
+    assert await tx.fetchval("SELECT $1::text", "b") == "b"
+    assert described == []

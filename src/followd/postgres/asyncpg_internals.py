@@ -23,6 +23,7 @@ from followd.postgres.sql_text import Analysis, analyse, unqualified_tables
 _Base: Any = asyncpg.Connection
 _Statement: Any = asyncpg.prepared_stmt.PreparedStatement
 _Proxy: Any = asyncpg.connection._ConnectionProxy
+_MOST_UNNAMED = 200
 
 
 def _is_asyncpgs(method: object) -> bool:
@@ -58,6 +59,8 @@ class HandlerConnection(_Base):  # type: ignore[misc]
         """Counts the rollbacks to a savepoint."""
         self._catalog = Catalog(self._look_up)
         self._parsed: set[object] = set()
+        self._unnamed: dict[object, Any] = {}
+        """Behind a pooler, what each of `_parsed` takes and returns. Its SQL goes with each run."""
         self._relied_on: dict[Uses, Definitions] = {}
         self._redefined = self._is_traced = False
 
@@ -66,6 +69,7 @@ class HandlerConnection(_Base):  # type: ignore[misc]
         self._is_traced = not (_is_asyncpgs(_Base.execute) and _is_asyncpgs(_Base._execute))
         self.has_settings = self.has_temporaries = self.gives_way = self._redefined = False
         self._parsed.clear()
+        self._unnamed.clear()
         self._relied_on.clear()
         # asyncpg makes savepoints and SQL cursors only inside a transaction that it knows of.
         self._top_xact: object = self.transaction()
@@ -91,7 +95,13 @@ class HandlerConnection(_Base):  # type: ignore[misc]
             return None
         if self.fault or not self._protocol.is_in_transaction() or self.is_closed():
             return None
+        if not self._stmt_cache_enabled:
+            return self._described(query, None)
         return self._stmt_cache.get((query, self._protocol.get_record_class(), False))
+
+    def _described(self, query: str, record_class: Any) -> Any:
+        """Saves a pooled statement's round trip to be described, unless a setting may change it."""
+        return None if self.has_settings else self._unnamed.get((query, record_class))
 
     def require_idle(self) -> None:
         if self.operations:
@@ -179,18 +189,32 @@ class HandlerConnection(_Base):  # type: ignore[misc]
     def _get_statement(self, query: str, timeout: float | None, **options: Any) -> Any:
         is_parsed = (query, options.get("record_class")) in self._parsed
         # `ignore_custom_codec` marks a look-up in the catalog, which is not the handler's SQL.
-        if is_parsed or not self.operations or options.get("ignore_custom_codec"):
+        if not self.operations or options.get("ignore_custom_codec"):
             return _Base._get_statement(self, query, timeout, **options)
-        return self._get_fresh_statement(query, timeout, **options)
+        if not is_parsed:
+            return self._get_fresh_statement(query, timeout, **options)
+        if self._stmt_cache_enabled or options.get("named"):
+            return _Base._get_statement(self, query, timeout, **options)
+        return self._get_unnamed_statement(query, timeout, **options)
+
+    async def _get_unnamed_statement(
+        self, query: str, timeout: float | None, **options: Any
+    ) -> Any:
+        described = self._described(query, options.get("record_class"))
+        return described or await super()._get_statement(query, timeout, **options)
 
     async def _get_fresh_statement(self, query: str, timeout: float | None, **options: Any) -> Any:
         parsed = await self._parse_afresh(query, timeout, options.get("record_class"))
         if not (self._stmt_cache_enabled or options.get("named")):
+            if len(self._unnamed) >= _MOST_UNNAMED:
+                self._unnamed.clear()
+            self._unnamed[query, options.get("record_class")] = parsed
             return parsed
         return await super()._get_statement(query, timeout, **options)
 
     async def _parse_afresh(self, query: str, timeout: float | None, record_class: Any) -> Any:
         analysis = analyse(query)
+        self._unnamed.pop((query, record_class), None)
         await self._admit(analysis)
         while True:
             parsed = await super()._get_statement(
@@ -352,7 +376,12 @@ async def fetch_with_status(tx: Any, query: str, args: Sequence[object]) -> tupl
 
 def declare_arrays(connection: Any) -> None:
     """Describe the claim's array types, whose look-up costs more than the connection itself."""
-    arrays = (("bool", 16, 1000), ("int8", 20, 1016), ("jsonb", 3802, 3807))
+    arrays = (
+        ("bool", 16, 1000),
+        ("int8", 20, 1016),
+        ("jsonb", 3802, 3807),
+        ("timestamptz", 1184, 1185),
+    )
     common = dict.fromkeys(("range_subtype", "attrtypoids", "basetype")) | {"elemdelim": ","}
     connection._protocol.get_settings().register_data_types(
         [
