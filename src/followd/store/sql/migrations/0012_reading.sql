@@ -3,6 +3,16 @@ ALTER TABLE @schema.open_interactions ADD opened_at timestamptz;
 ALTER TABLE @schema.omissions
     ADD retry_asked_at timestamptz, ADD settled_at timestamptz, ADD settled_by text;
 CREATE INDEX omissions_asked ON @schema.omissions (handler) WHERE retry_asked_at IS NOT NULL;
+-- With `fastupdate`, a write of live Events would now and then pay for thousands of others.
+CREATE INDEX pages_types ON @schema.pages USING gin (types) WITH (fastupdate = off);
+
+-- Every type that a page has had, by which `find_events` turns a glob into types for its index.
+-- A name may stand twice, since a unique index would make one leader wait for another.
+CREATE TABLE @schema.event_types (name text NOT NULL);
+
+ALTER TABLE @schema.event_types REPLICA IDENTITY FULL;
+CREATE INDEX event_types_name ON @schema.event_types (name);
+INSERT INTO @schema.event_types SELECT DISTINCT unnest(types) FROM @schema.pages;
 
 -- A rewind takes back what was asked after the point to which it went.
 CREATE OR REPLACE VIEW @schema.interactions AS
@@ -33,32 +43,30 @@ CREATE FUNCTION @schema.find_events(
 ) RETURNS SETOF @schema.events LANGUAGE plpgsql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 DECLARE
-    has_globs boolean := array_to_string(types, '') ~ '[*?[]';
     pattern text := (
         SELECT string_agg(replace(replace(replace(
             regexp_replace(glob, '[.+^$(){}|\\]', '\\\&', 'g'), '*', '.*'), '?', '.'), '[!', '[^'), '|')
         FROM unnest(types) glob);
+    matching text[] := ARRAY(SELECT name FROM @schema.event_types WHERE name ~ ('^(' || pattern || ')$'));
 BEGIN
     IF installation = '' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'an installation''s name is never empty',
             HINT = 'Leave it out, or pass NULL, for all installations.';
     END IF;
     RETURN QUERY
-    SELECT l.source, l.log_id, r.s, r.i, r.t, r.at, r.r,
-           coalesce((r.e -> 'data')::jsonb, '{}'), l.installation
+    SELECT l.source, l.log_id, r.s, r.i, r.t, r.at::timestamptz, r.r,
+           coalesce((r.e::json -> 'data')::jsonb, '{}'), l.installation
     FROM @schema.logs l
     JOIN @schema.pages p ON p.log = l.key
     CROSS JOIN LATERAL json_to_recordset(convert_from(p.body, 'UTF8')::json)
-        AS r (s bigint, i text, t text, at timestamptz, r text, e json)
+        AS r (s bigint, i text, t text, at text, r text, e text)  -- Only a match pays for the casts.
     WHERE (find_events.installation IS NULL OR l.installation = find_events.installation)
       -- `newest` never falls along a log, so the search goes back only to the first older page.
-      AND (since IS NULL OR l.newest >= since AND r.at >= since AND p.upto > coalesce((
+      AND (since IS NULL OR l.newest >= since AND r.at::timestamptz >= since AND p.upto > coalesce((
           SELECT older.upto FROM @schema.pages older
           WHERE older.log = l.key AND older.newest < since ORDER BY older.upto DESC LIMIT 1), 0))
-      AND (until IS NULL OR (p.oldest >= until) IS NOT TRUE AND r.at < until)
-      AND (find_events.types IS NULL OR r.t ~ ('^(' || pattern || ')$') AND CASE
-          WHEN has_globs THEN array_to_string(p.types, ' ') ~ pattern
-          ELSE p.types && find_events.types END);
+      AND (until IS NULL OR (p.oldest >= until) IS NOT TRUE AND r.at::timestamptz < until)
+      AND (find_events.types IS NULL OR p.types && matching AND r.t = ANY (matching));
 END $$;
 
 REVOKE ALL ON FUNCTION @schema.find_events FROM PUBLIC;
