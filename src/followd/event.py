@@ -158,11 +158,17 @@ def pack(records: Sequence[Record]) -> bytes:
 
 def unpack(source: str, log_id: str, body: bytes, installation: str = DEFAULT) -> list[Event]:
     """The Events of a stored page."""
+    return events_of(source, log_id, _decode_records(body), installation)
+
+
+def events_of(
+    source: str, log_id: str, records: Sequence[Record], installation: str
+) -> list[Event]:
     return [
         Event(
             source, log_id, r.sequence, r.id, r.type, r.time, r.run_id, r.outcome, installation, r
         )
-        for r in _decode_records(body)
+        for r in records
     ]
 
 

@@ -164,9 +164,9 @@ async def test_later_events_of_a_waiting_log_cause_no_claim(cloud, db, follow, m
     await db.until(PARKED, 2)
     claimed, claim = [], claims.claim
 
-    async def counting(queries, replica, handler, scope):
+    async def counting(queries, replica, handler, *rest):
         claimed.append(handler.name)
-        return await claim(queries, replica, handler, scope)
+        return await claim(queries, replica, handler, *rest)
 
     monkeypatch.setattr(claims, "claim", counting)
     for count in range(2, 22):

@@ -113,3 +113,22 @@ async def test_a_rewind_keeps_every_survivor_around_a_gap(cloud, db, store, foll
     grow(cloud, "s", 12)
     await accept(db, store, 60)
     assert (await db.effects(72))["s#2"] == upto(62)[50:]
+
+
+@pytest.mark.parametrize("limits", [Limits.unlimited(notice_interval=0.01, page_size=10)])
+async def test_pages_that_no_notice_told_of_keep_their_log_pending(cloud, db, store, follow, app):
+    grow(cloud, "s", 5)
+    first = await follow(app, FOLLOWD_MAX_STREAMS=0)
+    await db.effects(5)
+    cloud.faults.truncate("s", 1)
+    grow(cloud, "s", 30)
+    await db.trouble("s")
+    cloud.faults.fail_event("s", 25, status=429)
+    await logs.accept_gap(store, "s")
+    await db.until("SELECT stored > 10 FROM followd.logs WHERE log_id = 's#2'")
+    await first.stop()
+    assert await db.value("SELECT pending FROM followd.logs WHERE log_id = 's#2'")
+    cloud.faults._cloud.session("s").failing.clear()
+    await follow(app, FOLLOWD_MAX_STREAMS=0)
+    assert (await db.effects(35))["s#2"] == upto(31)[1:]
+    await db.until("SELECT NOT bool_or(pending) FROM followd.logs")

@@ -121,7 +121,7 @@ class VirtualCloud(VirtualLoop):
         finally:
             del self._streams[key]
 
-    async def store(self, log, records):
+    async def store(self, log, records, more=False):
         assert log.stored == self._stored[log.key], "two fetches of one log at once"
         last = records[-1]
         for appended, label in self._logs[log.key][log.stored : last.sequence]:

@@ -61,7 +61,7 @@ class Dispatcher:
         slow_places = SlowPlaces()
         for handler in handlers:
             name, cursors = handler.name, skips.CursorsAndSkips(database, handler)
-            attempts = Attempts(handler, database, cursors, self.gate)
+            attempts = Attempts(handler, database, cursors, self.gate, memory.page_cache)
             recorder = Recorder(name, cursors, HandlerMetrics(metrics, name), retry_cap, on_failure)
             on_progress = partial(self._wake_followers, name)
             parts = (handler, attempts, recorder, stalls, tasks, on_progress, memory, slow_places)

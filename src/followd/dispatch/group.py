@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 import msgspec
 
 from followd.dispatch import timing
-from followd.event import Event, unpack
+from followd.event import Event
 from followd.event_filter import EventFilter
 from followd.handler import Handler
 from followd.store.claims import GROUP_BYTES, GROUP_LOGS, NOTED_EVENTS, ClaimedPage, Scope
@@ -60,11 +60,11 @@ class Group:
         # In a group with suspects, the others would be called singly too, and so be suspected next.
         claimed = len(pages)
         pages = list(takewhile(lambda page: bool(page.suspected) == bool(first.suspected), pages))
-        self.ages = [page.age for page in pages if page.body]
+        self.ages = [page.age for page in pages if page.size]
         if times:
             wait = max(handler.timing.values())
             self.ages = [max(age - wait, 0) for age in self.ages]
-        self.bytes = sum(len(page.body) for page in pages if page.body)
+        self.bytes = sum(page.size for page in pages)
         self.claimed_at = claimed_at
         self.is_listeners = handler.kind == "listener"
         self.events: list[Event] = []
@@ -82,7 +82,7 @@ class Group:
         limit = int(min(limit, most_noted, NOTED_EVENTS)) if self.noted else limit
         self.limit = 1 if self.alone else limit
         self.full = (
-            sum(page.upto - page.after for page in pages if page.body) >= limit
+            sum(page.upto - page.after for page in pages if page.size) >= limit
             or self.bytes >= GROUP_BYTES
             or len(self.logs) >= GROUP_LOGS
             or len(pages) < claimed
@@ -93,7 +93,7 @@ class Group:
         for place, page in enumerate(pages):
             if not self._add(page, times[place] if times else None):
                 break
-            if page.body:
+            if page.size:
                 self._page_ends.append(len(self.events))
 
     def _add(self, page: ClaimedPage, times: PageTimes | None) -> bool:
@@ -101,7 +101,7 @@ class Group:
         span = self._spans[-1] if self._spans and self._spans[-1].cursor.log == page.log else None
         if span and (span.left_for or span.wait):
             return True
-        whole = unpack(page.source, page.log_id, page.body, page.installation) if page.body else []
+        whole = page.events()
         events, upto, left_for = self._before_any_others(_claimed(page, whole), page.upto)
         wanted, wait = self._filter.select(events), None
         if times:

@@ -72,14 +72,18 @@ class Fetcher:
         decision = decider.after_page(page, seen_before_rewind=bool(seen))
         if decision.action is not Action.STORE:
             return decision
-        await self._store(log, decision.records)
+        await self._store(log, decision.records, more=decision.more)
         return decider.after_reading(decision.problem, more=decision.more)
 
-    async def _store(self, log: LogState, records: Sequence[Record]) -> None:
+    async def _store(self, log: LogState, records: Sequence[Record], *, more: bool) -> None:
         if records[0].marks_loss and log.stored:
             first, last = log.stored + 1, records[0].sequence
             logger.error("events_lost", log_id=log.address, first=first, last=last)
-        await self._writer.store(log, records)
+        # No notice may ever tell of the rest, so the row itself must say that it is to be read.
+        unannounced = more and records[-1].sequence >= log.head
+        await self._writer.store(log, records, more=unannounced)
+        if unannounced:
+            log.request_reread()
         log.paging.failures = 0
 
     async def _carry_out(self, log: LogState, decision: Decision, row_is_flagged: bool) -> float:

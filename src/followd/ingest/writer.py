@@ -11,16 +11,22 @@ from typing import NamedTuple
 from followd.event import Record
 from followd.ingest.log_state import LogState
 from followd.ingest.resources import Resources
-from followd.store.logs import LOGS_A_STORE, NewPage, new_page, split_by_size
+from followd.store.claims import LARGE_PAGE
+from followd.store.logs import LOGS_A_STORE, NewPage, Stored, new_page, split_by_size
+from followd.store.page_cache import CachedPage
 
 _BYTES_A_WRITE = 2 * 2**20
 _SMALL, _BULK = 2**14, 2**17
-_GATHER = 0.01
+_LULL, _LONGEST_GATHER, _ENOUGH_LOGS = 0.005, 0.05, 128
+"""A write has a cost of its own, and so has each claim that it causes. So backfill gathers until
+its pages stop coming, or one of these limits is reached."""
 
 
 class _Write(NamedTuple):
     log: LogState
     pages: list[NewPage]
+    records: list[Sequence[Record]]
+    """Those of each page."""
     size: int
     queued_at: float
     done: asyncio.Future[None]
@@ -45,24 +51,30 @@ class Writer:
         """Seconds until `flush` should run. Backfill gathers for a moment; live Events do not."""
         if not self._queue:
             return math.inf
-        if self._queue[0].log.live or self._queued_bytes >= _BYTES_A_WRITE:
+        first, last = self._queue[0], self._queue[-1]
+        is_enough = self._queued_bytes >= _BYTES_A_WRITE or len(self._queue) >= _ENOUGH_LOGS
+        if first.log.live or is_enough:
             return 0
-        return max(self._queue[0].queued_at + _GATHER - now, 0)
+        return max(min(last.queued_at + _LULL, first.queued_at + _LONGEST_GATHER) - now, 0)
 
-    def store(self, log: LogState, records: Sequence[Record]) -> asyncio.Future[None]:
+    def store(
+        self, log: LogState, records: Sequence[Record], *, more: bool = False
+    ) -> asyncio.Future[None]:
         """Queue the records that follow `log.stored`.
 
+        With `more`, the log's row stays pending although it is stored up to its head.
         When the future is done, either the log has moved on or it is `stale`.
         """
-        pages, after = [], log.stored
-        for part in split_by_size(records):
+        pages, parts, after = [], list(split_by_size(records)), log.stored
+        for part in parts:
             pages.append(new_page(log.key, after, part, log.live, self._interaction_type))
             after = part[-1].sequence
+        pages[-1] = pages[-1]._replace(more=more)
         log.storing = True
         size = sum(len(page.body) for page in pages)
         self.unstored, self._queued_bytes = self.unstored + 1, self._queued_bytes + size
         done = asyncio.get_running_loop().create_future()
-        write = _Write(log, pages, size, time.monotonic(), done)
+        write = _Write(log, pages, parts, size, time.monotonic(), done)
         # A few live Events go first; a live log with pages to catch up waits its turn.
         if log.live and size < _SMALL:
             self._queue.appendleft(write)
@@ -82,10 +94,12 @@ class Writer:
                 [page for write in writes for page in write.pages],
                 [write.log.address for write in writes],
             )
+        if stored.woken:
+            self._cache(writes, stored)
         live = [w.log.key for w in writes if w.log.live] if self._shared.installations > 1 else []
         self._shared.on_work(stored.woken, self._installation, live)
         self.unstored -= len(writes)
-        for log, pages, _, _, done in writes:
+        for log, pages, *_, done in writes:
             log.storing = False
             if log.key not in stored.grown:
                 log.mark_stale()
@@ -95,6 +109,16 @@ class Writer:
                 log.checks.after_store(due=log.key in stored.to_check, opened_one=opened_one)
             if not done.done():
                 done.set_result(None)
+
+    def _cache(self, writes: Sequence[_Write], stored: Stored) -> None:
+        """A large page is left out, since a handler may have it only within the memory budget."""
+        pages = {
+            (page.log, page.upto): CachedPage(records, len(page.body))
+            for write in writes
+            for page, records in zip(write.pages, write.records, strict=True)
+            if page.log in stored.grown and len(page.body) <= LARGE_PAGE
+        }
+        self._shared.memory.page_cache.add(stored.at, pages)
 
     def _take(self, most_bytes: int) -> list[_Write]:
         writes: list[_Write] = []

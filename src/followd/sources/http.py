@@ -63,10 +63,10 @@ async def _read(response: aiohttp.ClientResponse, silence: float) -> bytes:
     After broken chunk framing aiohttp drops its own timeout, and then hangs or raises RuntimeError.
     """
     try:
-        if chunk := response.content.read_nowait():
+        if (chunk := response.content.read_nowait()) or response.content.at_eof():
             return chunk
         async with asyncio.timeout(silence):
-            return b"" if response.content.at_eof() else await response.content.readany()
+            return await response.content.readany()
     except RuntimeError:
         raise ConnectionResetError from None
 

@@ -1,19 +1,21 @@
 """Claiming work for a handler. The query itself is `sql/functions/claim.sql`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
 
+from followd.event import Event, events_of, unpack
 from followd.handler import Handler
 from followd.postgres.database import Database, Queries
 from followd.store.lookout import floors_of
+from followd.store.page_cache import CachedPage, Write
 
 GROUP_BYTES = 2 * 1024 * 1024
 GROUP_LOGS = 500
-_LARGE_PAGE = 2**20
+LARGE_PAGE = 2**20
 """A claim leaves a larger page in Postgres, to be read once there is memory for it."""
 NOTED_EVENTS = 500
 """The most in a group after a replica's death, since one more would have each called singly."""
@@ -47,6 +49,21 @@ class ClaimedPage(NamedTuple):
     body: bytes | None
     unread: int | None = None
     """The size of a large page. Until `read_large` has fetched it, its `body` is None."""
+    stored_at: datetime | None = None
+    page_end: int = 0
+    cached: CachedPage | None = None
+    """If set, it stands in for `body`."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its page. It is 0 for a range in which no page is wanted."""
+        return self.cached.size if self.cached else len(self.body or b"")
+
+    def events(self) -> list[Event]:
+        """All those of its page, which may reach beyond the claimed range."""
+        if self.cached:
+            return events_of(self.source, self.log_id, self.cached.records, self.installation)
+        return unpack(self.source, self.log_id, self.body, self.installation) if self.body else []
 
 
 class Scope(NamedTuple):
@@ -75,12 +92,17 @@ def deployment(handler: Handler) -> tuple[str, int, str, str | None]:
 
 
 async def claim(
-    queries: Database | Queries, replica: str, handler: Handler, scope: Scope
+    queries: Database | Queries,
+    replica: str,
+    handler: Handler,
+    scope: Scope,
+    cached: Mapping[datetime, Write] | None = None,
 ) -> list[ClaimedPage] | None:
     """The next pages of the logs that it could lock. None means: nothing yet, but ask again."""
+    cached = dict(cached or {})  # The cache may drop a write while the query runs.
     rows = await queries.fetch(
-        "SELECT * FROM @fn.claim("
-        "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)",
+        "SELECT * FROM @fn.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10,"
+        " $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)",
         replica,
         *deployment(handler),
         handler.kind,
@@ -89,10 +111,11 @@ async def claim(
         scope.events,
         NOTED_EVENTS,
         # A listener's pages are in use side by side, so it takes at most one that is large.
-        _LARGE_PAGE if handler.kind == "listener" else GROUP_BYTES,
+        LARGE_PAGE if handler.kind == "listener" else GROUP_BYTES,
         scope.logs,
         _SPARE_EVENTS if handler.quiet_for else 0,
-        _LARGE_PAGE,
+        LARGE_PAGE,
+        list(cached),
         scope.take_slow,
         scope.mix_failing,
         list(scope.excluding),
@@ -101,7 +124,13 @@ async def claim(
     )
     if rows and rows[0]["log"] is None:
         return None
-    return [ClaimedPage(*row) for row in rows]
+    return [_from_cache(ClaimedPage(*row), cached) for row in rows]
+
+
+def _from_cache(page: ClaimedPage, cached: Mapping[datetime, Write]) -> ClaimedPage:
+    """Another replica may have stored it at the same time. It is then read as a large page is."""
+    found = page.stored_at and cached[page.stored_at].get((page.log, page.page_end))
+    return page._replace(unread=None, cached=found) if found else page
 
 
 def before_large(pages: Sequence[ClaimedPage]) -> list[ClaimedPage]:

@@ -73,6 +73,7 @@ class NewPage(NamedTuple):
     asks: bool
     ends_run: bool
     lost: int
+    more: bool
     body: bytes
 
 
@@ -81,6 +82,8 @@ class Stored(NamedTuple):
     """The logs that took their pages. One that is closed or has moved meanwhile does not."""
     to_check: set[int]
     woken: list[int]
+    at: datetime
+    """The pages' `stored_at`."""
 
 
 class Checkpoint(NamedTuple):
@@ -128,6 +131,7 @@ def new_page(
         asks=interaction_type in types,
         ends_run=any(record.outcome for record in records),
         lost=first.sequence - after if first.marks_loss else 0,
+        more=False,
         body=pack(records),
     )
 
@@ -242,14 +246,14 @@ class Logs:
 
     async def store(self, pages: Sequence[NewPage], addresses: Iterable[str]) -> Stored:
         """Append pages to the logs at these addresses: at most `LOGS_A_STORE` of them."""
-        ((grown, to_check, woken),) = await self._fetch(
-            "SELECT * FROM @fn.store_pages($1, $2, $3, $4) WHERE @fenced",
+        ((grown, to_check, woken, at),) = await self._fetch(
+            "SELECT *, now() FROM @fn.store_pages($1, $2, $3, $4) WHERE @fenced",
             [(*page[:-1], len(page.body)) for page in pages],
             b"".join(page.body for page in pages),
             self._db.tag,
             " ".join(map(notify_token, addresses)),
         )
-        return Stored(set(grown), set(to_check), woken)
+        return Stored(set(grown), set(to_check), woken, at)
 
     async def confirm(self, log: int) -> None:
         """Record that a read found the log complete, so it is no longer pending or set aside."""

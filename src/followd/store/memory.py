@@ -15,6 +15,8 @@ import asyncio
 from collections import OrderedDict, deque
 from typing import Self
 
+from followd.store.page_cache import PageCache
+
 _SHARED_ROOM = 48 * 2**20
 _LIVE_ROOM = 32 * 2**20
 _SMALL = 2**18
@@ -26,6 +28,8 @@ class Memory:
     def __init__(self, room: int = _SHARED_ROOM) -> None:
         self._live, self._ingest, self._dispatch = _Lane(_LIVE_ROOM), _Lane(room), _Lane(room)
         self._ingest.rival, self._dispatch.rival = self._dispatch, self._ingest
+        self.page_cache = PageCache()
+        """It has room of its own."""
 
     @property
     def held(self) -> int:

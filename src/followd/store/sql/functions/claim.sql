@@ -16,8 +16,10 @@ CREATE TYPE @fn.claimed_page AS (
     blocked_at text,  -- that call's stack, if it blocked the event loop
     start_at timestamptz,  -- the handler's `start`, if this page may hold Events from before it
     age float8,  -- seconds since the page was stored
-    body bytea,  -- NULL for a range in which no page is wanted, and for a large page
-    unread integer  -- a large page's size; the caller reads it once there is memory for it
+    body bytea,  -- NULL for a range in which no page is wanted, and for a large or cached page
+    unread integer,  -- the size of such a page, which the caller reads once it has memory for it
+    stored_at timestamptz,  -- set for a cached page, which the caller finds by this and its end
+    page_end bigint
 );
 
 -- A group locks the rows of several Events in no set order, and so can deadlock with the user's
@@ -102,6 +104,7 @@ CREATE FUNCTION @fn.claim(
     _events integer, _noted_events integer, _bytes integer, _logs integer,  -- the most to take
     _spare_events integer,  -- how many more to read of a log, since `quiet_for` passes most over
     _large integer,  -- a page of more bytes is left unread
+    _cached timestamptz[],  -- and so is one that was stored at any of these times
     _take_slow boolean, _mix_failing boolean, _except bigint[], _only bigint[],
     _floors jsonb  -- see floors.sql
 ) RETURNS SETOF @fn.claimed_page LANGUAGE plpgsql
@@ -216,7 +219,10 @@ BEGIN
                 SELECT p.upto, p.events, p.newest_before, p.stored_at, p.body INTO page
                 FROM @fn.next_page(candidate, result.after, bound, h.patterns, h.start_at) p;
                 result.upto := least(page.upto, bound);
+                result.stored_at := CASE WHEN page.stored_at = ANY (_cached) THEN page.stored_at END;
+                result.page_end := page.upto;
                 result.unread := CASE WHEN octet_length(page.body) > _large
+                                        OR result.stored_at IS NOT NULL
                                       THEN octet_length(page.body) END;
                 result.body := CASE WHEN result.unread IS NULL THEN page.body END;
                 IF FOUND THEN

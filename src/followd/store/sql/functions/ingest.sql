@@ -73,6 +73,7 @@ CREATE TYPE @fn.new_page AS (
     asks boolean,  -- it opens an Interaction
     ends_run boolean,
     lost bigint,  -- how many Events at its start the source no longer has
+    more boolean,  -- the source has further Events, which no notice has told of
     size integer  -- of its body
 );
 
@@ -104,12 +105,13 @@ BEGIN
     moved AS (
         UPDATE @schema.logs l SET
             stored = p.upto, head = greatest(l.head, p.upto), last_id = p.last_id,
-            newest = greatest(l.newest, p.newest), stored_at = now(), must_reread = false,
+            newest = greatest(l.newest, p.newest), stored_at = now(), must_reread = p.more,
             behind_since = CASE WHEN l.live THEN now() ELSE l.behind_since END,
             check_due = l.check_due OR l.asking OR p.asks,
             trouble = NULL, troubled_since = NULL, retry_at = NULL, accepted = false
         FROM (SELECT log, min(after) AS after, max(upto) AS upto, max(newest) AS newest,
-                     bool_or(asks) AS asks, (array_agg(last_id ORDER BY upto DESC))[1] AS last_id
+                     bool_or(asks) AS asks, bool_or(more) AS more,
+                     (array_agg(last_id ORDER BY upto DESC))[1] AS last_id
               FROM given GROUP BY log) p
         JOIN was ON was.key = p.log AND was.stored = p.after AND was.state = 'open'
         WHERE l.ctid = was.ctid
@@ -124,6 +126,10 @@ BEGIN
         SELECT log, upto, after, oldest, newest_before, newest_after, events, types,
                substring(_bodies FROM start::integer FOR size)
         FROM taken),
+    new_types AS (
+        INSERT INTO @schema.event_types
+        SELECT name FROM (SELECT DISTINCT unnest(types) AS name FROM taken) seen
+        WHERE (SELECT true FROM @schema.event_types t WHERE t.name = seen.name LIMIT 1) IS NULL),
     losses AS (
         INSERT INTO @schema.omissions (log, kind, after, upto, reason)
         SELECT log, 'loss', after, after + lost, 'the source dropped them unread'
