@@ -15,7 +15,7 @@ from followd.dispatch.gate import Gate
 from followd.dispatch.group import Group
 from followd.dispatch.places import Places
 from followd.dispatch.put_off import Need
-from followd.dispatch.sizing import least_slice
+from followd.dispatch.sizing import least_slice, most_connections
 from followd.dispatch.suspicion import NoteNotWritten, Notes, isolation_for
 from followd.handler import BUILTIN_PREFIX, Handler
 from followd.postgres.database import Database, DatabaseUnavailable, Queries
@@ -26,6 +26,7 @@ from followd.store.claims import ClaimedPage, Scope
 from followd.store.cursors import Cursor, Cursors
 from followd.store.lookout import lookout_of
 from followd.store.memory import Hold
+from followd.store.page_cache import PageCache
 from followd.store.suspects import Suspects
 
 _RETRY_WRITE = 0.25
@@ -85,16 +86,18 @@ class Attempt(NamedTuple):
 class Attempts:
     """Owns one handler's connections."""
 
-    def __init__(self, handler: Handler, database: Database, cursors: Cursors, gate: Gate) -> None:
+    def __init__(
+        self, handler: Handler, database: Database, cursors: Cursors, gate: Gate, cache: PageCache
+    ) -> None:
         shares = handler.shares or handler.name.startswith(BUILTIN_PREFIX)
-        # A listener never uses its pool, so that must not count in the budget.
-        size = 0 if handler.kind == "listener" else handler.concurrency
+        size = most_connections(handler)
         self.pool = HandlerPool(database, size, shares=shares and size > 0)
         self.places = Places(handler.concurrency) if handler.kind == "listener" else None
         self.suspects = Suspects(database, handler)
         self._handler = handler
         self._database = database
         self._cursors = cursors
+        self._cache = cache
         self.gate = gate
         self._timed = bool(handler.timing)
         if self._timed:
@@ -145,7 +148,9 @@ class Attempts:
 
     async def _find(self, queries: Database | Queries, scope: Scope, memory: Hold) -> Found:
         handler = self._handler
-        claimed = await claims.claim(queries, self._database.tag, handler, scope)
+        claimed = await claims.claim(
+            queries, self._database.tag, handler, scope, self._cache.writes
+        )
         pages, need = claimed or [], None
         if size := sum(page.unread or 0 for page in pages):
             if size <= memory.size or memory.try_reserve(size):
@@ -247,7 +252,8 @@ class Attempts:
         while True:
             with suppress(DatabaseUnavailable):
                 if keep:
-                    return await self._cursors.move_and_keep(cursor, to)
+                    can_wait = bool(self.places and self.places.has_queue)
+                    return await self._cursors.move_and_keep(cursor, to, can_wait=can_wait)
                 await self._cursors.move(cursor, to)
                 return None
             await asyncio.sleep(_RETRY_WRITE)

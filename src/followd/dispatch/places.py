@@ -26,8 +26,9 @@ class Places:
 
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
-        self._places = asyncio.Semaphore(concurrency)
         self._taken = 0
+        self._waiting: deque[asyncio.Future[bool]] = deque()
+        """A semaphore with a timeout would do, but costs a quick call a tenth of its time."""
         self._call_ends: deque[float] = deque(maxlen=_MOST_LOGS)
         self._staying: dict[Group, None] = {}
         """The held groups that have not been asked to give way, the oldest first."""
@@ -35,31 +36,50 @@ class Places:
         self._claimed_at = -math.inf
         self._swapping = False
 
-    async def take(self, patience: float | None = None) -> bool:
+    async def take(self, patience: float = math.inf) -> bool:
         """False if no place came free within that many seconds. Otherwise `leave` must follow."""
-        if self._places.locked():
-            try:
-                async with asyncio.timeout(patience):
-                    await self._places.acquire()
-            except TimeoutError:
-                return False
-        else:
-            await self._places.acquire()
-        self._taken += 1
-        return True
+        if self._taken < self._concurrency:
+            self._taken += 1
+            return True
+        loop = asyncio.get_running_loop()
+        granted: asyncio.Future[bool] = loop.create_future()
+        self._waiting.append(granted)
+        timer = loop.call_later(patience, self._turn_away, granted)
+        try:
+            return await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled() and granted.result():
+                self.leave(called=False)
+            raise
+        finally:
+            timer.cancel()
+
+    def _turn_away(self, granted: asyncio.Future[bool]) -> None:
+        if not granted.done():
+            self._waiting.remove(granted)
+            granted.set_result(False)
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether enough calls wait for a place to fill all the places again."""
+        return len(self._waiting) >= self._concurrency
 
     def leave(self, *, called: bool) -> None:
-        self._taken -= 1
-        self._places.release()
+        """The place passes to the call that has waited longest."""
         if called:
             self._call_ends.append(time.monotonic())
+        while self._waiting:
+            if not (granted := self._waiting.popleft()).cancelled():
+                granted.set_result(True)
+                return
+        self._taken -= 1
 
     def plan_claim(self, now: float) -> int:
         """How many logs the next claim may take."""
         while self._call_ends and self._call_ends[0] < now - _SOON:
             self._call_ends.popleft()
         recent = len(self._call_ends)
-        free = 0 if self._places.locked() else self._concurrency - self._taken
+        free = self._concurrency - self._taken
         lacking = self._concurrency + (recent if self._bytes < _ENOUGH_BYTES else 0) - self._held
         # A claim walks past all the logs that are held, so it waits until it can take several.
         self._swapping = not free or lacking <= recent // 8

@@ -57,7 +57,6 @@ class Runner:
         self._sizing = Sizing(handler)
         self.put_off = PutOff(memory, attempts.gate, tasks, self.wake)
         self._slots = Slots(
-            handler,
             self._sizing,
             self.put_off,
             slow_places,
@@ -217,6 +216,7 @@ class Runner:
 
     def _resize(self, attempt: Attempt) -> None:
         group, sizing = attempt.group, self._sizing
+        sizing.note_distance(self.attempts.pool.distance)
         if group.failing:
             sizing.retried(recovered=attempt.ending is Ending.COMMITTED)
         if attempt.ending is Ending.COMMITTED:

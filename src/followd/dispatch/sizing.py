@@ -6,7 +6,8 @@ from followd.handler import Handler
 
 TIME_SLICE = 0.1
 """A group takes no further call after this many seconds, so no transaction stays open for long."""
-_ROUND_TRIPS_A_SLICE, _LONGEST_SLICE = 20, 1.0
+_LONGER_SLICES = ((100, 0.3), (20, 1.0))
+"""A slice lasts that many round trips, as far as those seconds allow."""
 _BATCH_SLICE = 0.5
 _SMALLEST_BATCH = 100
 """A batch is not cut below this for being slow, since its cost may not depend on its size."""
@@ -17,6 +18,16 @@ _NOTED_AT_FIRST, _NOTED_A_SECOND = 100, 400
 _MOST_WAITING = 500
 _A_TURN = 100
 _RECOVERIES_TO_MIX = 8
+_FAR, _FAR_CONCURRENCY = 0.001, 20
+"""With Postgres that many seconds away, a call mostly waits, so more groups run side by side.
+With Postgres near, they would only compete for the CPU."""
+
+
+def most_connections(handler: Handler) -> int:
+    """How many transactions it may ever have open. A `concurrency` of the user's always holds."""
+    if handler.kind == "listener":
+        return 0
+    return _FAR_CONCURRENCY if handler.shares and handler.kind == "handler" else handler.concurrency
 
 
 def least_slice(round_trip: float) -> float:
@@ -24,7 +35,7 @@ def least_slice(round_trip: float) -> float:
 
     Otherwise a busy replica would shrink its groups to one Event, which makes it busier still.
     """
-    return min(_ROUND_TRIPS_A_SLICE * round_trip, _LONGEST_SLICE)
+    return max(min(trips * round_trip, seconds) for trips, seconds in _LONGER_SLICES)
 
 
 class Sizing:
@@ -38,6 +49,11 @@ class Sizing:
         self._serial_until = self._single_until = -math.inf
         self._noted_since = math.inf
         self._recoveries = 0
+        self.concurrency = handler.concurrency
+
+    def note_distance(self, round_trip: float) -> None:
+        is_far = round_trip >= _FAR
+        self.concurrency = most_connections(self._handler) if is_far else self._handler.concurrency
 
     def size(self, now: float) -> int:
         """How many Events the next group may hold."""
@@ -55,7 +71,7 @@ class Sizing:
 
     def width(self, now: float) -> int:
         """How many groups may run at once."""
-        return 1 if now < self._serial_until else self._handler.concurrency
+        return 1 if now < self._serial_until else self.concurrency
 
     def most_noted(self, now: float) -> float:
         """How many noted Events may be in flight. A death would have each one called singly.

@@ -9,7 +9,6 @@ from followd.dispatch.group import Group
 from followd.dispatch.places import Places
 from followd.dispatch.put_off import PutOff
 from followd.dispatch.sizing import Sizing
-from followd.handler import Handler
 from followd.store.claims import GROUP_LOGS, Scope
 from followd.store.memory import Hold
 
@@ -63,7 +62,6 @@ class Slots:
 
     def __init__(
         self,
-        handler: Handler,
         sizing: Sizing,
         put_off: PutOff,
         slow_places: SlowPlaces,
@@ -74,7 +72,6 @@ class Slots:
         self.to_try_alone: deque[int] = deque()
         """The logs of a batch that hung. Which of them is the cause is not known."""
         self.turns = FairTurns()
-        self._handler = handler
         self._sizing = sizing
         self._put_off = put_off
         self._slow_places = slow_places
@@ -82,6 +79,7 @@ class Slots:
         self._wake = wake
         self._places = places
         self._in_use: set[Slot] = set()
+        self._claiming: Slot | None = None
         self._taken = 0
 
     def take(self, now: float) -> Slot | None:
@@ -89,7 +87,7 @@ class Slots:
         if not self._places and self._is_full(now):
             return None
         # One claim at a time, so that each knows which logs the others hold.
-        if any(not slot.claims for slot in self._in_use):
+        if self._claiming:
             return None
         logs = self._places.plan_claim(now) if self._places else GROUP_LOGS
         if not logs:
@@ -104,11 +102,12 @@ class Slots:
         else:
             slot = Slot(self._next_scope(scope, held, now), self._put_off.new_hold())
         self._in_use.add(slot)
+        self._claiming = slot
         return slot
 
     def _is_full(self, now: float) -> bool:
         return (
-            len(self._in_use) >= self._handler.concurrency
+            len(self._in_use) >= self._sizing.concurrency
             or sum(not slot.slow for slot in self._in_use) >= self._sizing.width(now)
             or sum(slot.noted for slot in self._in_use) >= self._sizing.most_noted(now) / 2
         )
@@ -130,6 +129,7 @@ class Slots:
 
     def hold(self, slot: Slot, group: Group) -> bool:
         """False if the log is slow, and another handler has just taken the last place for that."""
+        self._end_claim(slot)
         slot.claims += 1
         slot.logs |= group.logs
         slot.noted = len(group.events) if group.noted else 0
@@ -144,7 +144,12 @@ class Slots:
     def release(self, slot: Slot) -> None:
         slot.memory.release()
         self.end_call(slot)
+        self._end_claim(slot)
         self._in_use.remove(slot)
+
+    def _end_claim(self, slot: Slot) -> None:
+        if self._claiming is slot:
+            self._claiming = None
 
     def allow_slow(self, slot: Slot, group: Group, handled: int) -> bool:
         """Let a call run until its timeout, if it holds up nothing but its own log."""
@@ -174,7 +179,7 @@ class Slots:
 
     def _has_slow_room(self) -> bool:
         slow = sum(slot.slow for slot in self._in_use)
-        if slow >= max(self._handler.concurrency - 1, 1):
+        if slow >= max(self._sizing.concurrency - 1, 1):
             return False
         shared = self._shared_connections()
         return not shared or self._slow_places.has_room(shared, self._wake, is_first=not slow)

@@ -1,6 +1,7 @@
 """The transaction that a handler writes in, and cannot end."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -116,6 +117,8 @@ class HandlerPool:
 
     def __init__(self, database: Database, size: int, *, shares: bool = False) -> None:
         self._database = database
+        self.distance = math.inf
+        """The seconds of the quickest round trip so far, which load cannot have lengthened."""
         use = Use.SHARING if shares else Use.ON_TOP
         self._pool = database.create_pool(use, size, self._prepare, _SharedConnection, self._adopt)
 
@@ -133,6 +136,7 @@ class HandlerPool:
         async with self._database.acquire(self._pool) as connection:
             transaction = HandlerTransaction(connection, self._database)
             await transaction.begin()
+            self.distance = min(self.distance, transaction.round_trip)
             try:
                 yield transaction
             finally:
@@ -145,8 +149,10 @@ class HandlerPool:
         connection.is_personal = False
         if await search_path.is_on_path(Queries(connection, schema, QUERY_TIMEOUT).fetch, schema):
             connection.schema_on_path = schema
-        if not self._database.pooled:
-            await connection.execute(_READ_ONLY_OUTSIDE, timeout=QUERY_TIMEOUT)
+        # Behind a pooler the session is not ours to set, so this only measures the distance.
+        sent, sql = time.monotonic(), "SELECT" if self._database.pooled else _READ_ONLY_OUTSIDE
+        await connection.execute(sql, timeout=QUERY_TIMEOUT)
+        self.distance = min(self.distance, time.monotonic() - sent)
 
     async def _adopt(self, connection: Any) -> bool:
         if connection.is_personal or connection.is_closed():

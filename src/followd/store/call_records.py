@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _MOVES_A_WRITE = 128
 _WRITES_AT_ONCE = 2
+_GATHER = 0.01
 _RETRY_LOCKED = (0.002, 0.25)
 """The first and the longest wait for a cursor that is locked, as by a replay or an erase."""
 
@@ -28,11 +29,12 @@ class _Move(NamedTuple):
     cursor: "Cursor"
     to: int
     keep: bool
+    can_wait: bool
     answer: asyncio.Future[_Answer]
 
 
 class CallRecords:
-    """Owns the moves that wait for a write. None waits for company: they gather during a write."""
+    """Owns the moves that wait for a write. Most simply gather while another write is under way."""
 
     def __init__(self, database: Database, handler: Handler) -> None:
         self._db = database
@@ -40,15 +42,18 @@ class CallRecords:
         self._waiting: deque[_Move] = deque()
         self._writers: set[asyncio.Task[None]] = set()
 
-    async def write(self, cursor: "Cursor", to: int, *, keep: bool) -> float | None:
+    async def write(
+        self, cursor: "Cursor", to: int, *, keep: bool, can_wait: bool = False
+    ) -> float | None:
         """Move a held cursor, unless it has changed, and let its log go unless `keep`.
 
         Returns when the write was sent, if the log is still held and its next call may be made.
+        `can_wait` says that the listener has other calls to make meanwhile.
         """
         pause, longest = _RETRY_LOCKED
         while True:
             future = asyncio.get_running_loop().create_future()
-            self._waiting.append(_Move(cursor, to, keep, future))
+            self._waiting.append(_Move(cursor, to, keep, can_wait, future))
             writers = len(self._writers)
             if writers < _WRITES_AT_ONCE and len(self._waiting) > writers * _MOVES_A_WRITE // 2:
                 self._writers.add(asyncio.create_task(self._write_all()))
@@ -60,7 +65,7 @@ class CallRecords:
 
     async def _write_all(self) -> None:
         try:
-            while moves := self._next_moves():
+            while moves := await self._next_moves():
                 try:
                     outcome: _Answer | Exception = await self._send(moves)
                 except Exception as error:
@@ -74,8 +79,11 @@ class CallRecords:
             # At once, and not in a callback: a move that comes next must start a writer.
             self._writers.discard(asyncio.current_task())
 
-    def _next_moves(self) -> list[_Move]:
+    async def _next_moves(self) -> list[_Move]:
         """The first that wait, up to one from another epoch or generation."""
+        # A write of a few moves costs nearly as much as one of many.
+        if 0 < len(self._waiting) < _MOVES_A_WRITE // 2 and self._waiting[-1].can_wait:
+            await asyncio.sleep(_GATHER)
         moves: list[_Move] = []
         while self._waiting and len(moves) < _MOVES_A_WRITE:
             if moves and self._waiting[0].cursor[:2] != moves[0].cursor[:2]:

@@ -9,7 +9,7 @@ import msgspec
 
 from followd.event_filter import EventFilter
 from followd.handler import Handler
-from followd.postgres.database import Database
+from followd.postgres.database import Database, Queries
 from followd.store.call_records import CallRecords
 
 
@@ -57,9 +57,9 @@ class Cursors:
         """Record a listener's call and let the log go, unless its cursor has changed."""
         await self._records.write(cursor, to, keep=False)
 
-    async def move_and_keep(self, cursor: Cursor, to: int) -> float | None:
+    async def move_and_keep(self, cursor: Cursor, to: int, *, can_wait: bool) -> float | None:
         """As `move`, but keep the log if its next call may be made. If so, returns as of when."""
-        return await self._records.write(cursor, to, keep=True)
+        return await self._records.write(cursor, to, keep=True, can_wait=can_wait)
 
     async def leave(self, stops: Sequence[tuple[Cursor, EventFilter]]) -> None:
         """Hand each log to the replicas whose filter alone wants its next Event, and wake them."""
@@ -166,7 +166,7 @@ class Cursors:
 
 
 async def skip(
-    database: Database,
+    queries: Database | Queries,
     name: str,
     cursor: Cursor,
     sequence: int,
@@ -176,7 +176,7 @@ async def skip(
 ) -> bool:
     """Pass over one Event, on record. Returns whether the cursor was still there."""
     return bool(
-        await database.value(
+        await queries.value(
             """
             WITH recorded AS (
                 INSERT INTO @schema.omissions (log, kind, handler, after, upto, reason)
