@@ -210,7 +210,7 @@ async def test_replicas_of_the_first_release_at_work_during_the_migration(cloud,
 async def test_a_hidden_table_is_refused_before_the_migration(old_store, cloud, cli, db, dsn):
     await db.execute("CREATE TABLE public.sessions ()")
     url = f"{dsn}{'&' if '?' in dsn else '?'}search_path=followd,public"
-    for command in ("doctor",):
+    for command in ("doctor", "run"):
         refused = await cli(command, "handlers:app", FOLLOWD_DATABASE_URL=url)
         assert "hides public.sessions" in refused.out + refused.err
         assert "SET SCHEMA" not in refused.out + refused.err
