@@ -175,12 +175,6 @@ async def test_bad_entries_are_named_and_stop_no_other(
     assert len(logs.named("installation_not_listed")) == 5
 
 
-def test_a_token_cannot_change_places_with_the_name():
-    with pytest.raises(TypeError) as caught:
-        Installation("the-token-itself", "acme")
-    assert "the-token-itself" not in str(caught.value)
-
-
 async def test_a_token_in_place_of_a_name_is_not_shown(db, follow, app, enlist, listed, logs):
     like_a_name, unlike_one = "tok_0123456789abcdefghijklmnop", "tok/0123456789abcdefghijklmnop=="
     listed += [Installation(like_a_name, token=like_a_name), Installation(unlike_one, token="acme")]
@@ -348,6 +342,19 @@ async def test_a_token_that_was_put_right_leaves_the_name_no_session_of_the_wron
     listed.append(Installation("beta", token=beta.token))
     await db.effects(2)
     assert seen == {"a": "acme", "b": "beta"}
+
+
+async def test_a_token_that_was_put_right_is_used_though_the_wrong_one_shows_nothing(
+    cloud, db, follow, app, listed, monkeypatch
+):
+    monkeypatch.setattr("followd.ingest.leader._TOKEN_INTERVAL", 0.05)
+    acme, empty = cloud.installation("acme"), cloud.installation("empty")
+    acme.append("a")
+    listed.append(Installation("acme", token=empty.token))
+    await follow(app)
+    await db.until(CONNECTED, 1)
+    listed[0] = Installation("acme", token=acme.token)
+    assert await db.effects(1) == {"a": [1]}
 
 
 async def test_a_first_session_is_kept_if_the_new_token_shows_it_too(

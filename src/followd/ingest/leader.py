@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import NoReturn
 
 from followd.ingest.inbox import Inbox
@@ -22,7 +22,7 @@ from followd.waking import Bell
 _LOAD = 1000
 """Pending logs are read this many at a time, so that a backfill of any size fits in memory."""
 _FEW_NOTICES = 20
-_TIDY_INTERVAL = 30.0
+_TIDY_INTERVAL = _TOKEN_INTERVAL = 30.0
 _EAGER_REFUSALS, _THEN_EVERY = 6, 40
 """The other installations give way to a notice stream at its first refusals, and then rarely:
 this installation's own streams may all be in use by other clients."""
@@ -95,11 +95,23 @@ class Leader:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._source.watch(inbox))
             tasks.create_task(self._write_forever(inbox))
+            if not checkpoint.has_logs:
+                tasks.create_task(self._watch_token())
             while True:
                 delay = self._start_jobs(tasks)
                 # An idle installation sets no timer, so thousands of them cost nothing.
                 idle = delay == math.inf and not self._scheduler.logs
                 await self.jobs.may_start.wait(None if idle else min(delay, _TIDY_INTERVAL))
+
+    async def _watch_token(self) -> None:
+        """A name with no logs makes no request, so nothing else would notice a corrected token.
+
+        Asking for the token has it proven, and a new one ends this leader with its notice stream.
+        """
+        while not self._has_saved_a_notice:
+            await asyncio.sleep(_TOKEN_INTERVAL)
+            with suppress(SourceError):
+                await self._source.credential.token(fresh=False)
 
     def _on_connection(self, connected: bool, error: SourceError | None) -> None:
         named = {"source": self._source.name, "installation": self._source.installation}

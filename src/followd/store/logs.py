@@ -94,6 +94,7 @@ class Checkpoint(NamedTuple):
     """Seconds since the last whole sweep; None if one is owed."""
     has_neighbours: bool
     """Whether the store knows another installation of the source."""
+    has_logs: bool
 
 
 def notify_token(log_id: str) -> str:
@@ -163,7 +164,8 @@ class Logs:
         (row,) = await self._fetch(
             """
             SELECT watermark, extract(epoch FROM now() - swept_at)::float8,
-                   EXISTS (SELECT FROM @schema.installations WHERE source = $1 AND name <> $2)
+                   EXISTS (SELECT FROM @schema.installations WHERE source = $1 AND name <> $2),
+                   EXISTS (SELECT FROM @schema.logs WHERE source = $1 AND installation = $2)
             FROM (SELECT) one
             LEFT JOIN @schema.installations ON source = $1 AND name = $2 AND origin = $3
             WHERE @fenced
