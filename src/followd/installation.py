@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from followd.errors import FollowdError
@@ -20,12 +20,10 @@ TokenProvider = Callable[[], Awaitable[str]]
 class Installation:
     """A name, and the credential that it stands for. `api` is `WAMP_API` unless it is given.
 
-    No value makes it raise, so that one bad entry cannot take the whole list with it. The token
-    goes by keyword, since one that changed places with the name would be logged.
+    No value makes it raise, so that one bad entry cannot take the whole list with it.
     """
 
     name: str
-    _: KW_ONLY
     token: str | TokenProvider = field(repr=False)
     api: str | None = field(default=None, repr=False)
 
