@@ -94,6 +94,9 @@ class Sweep:
         self.sweep_due = False
         self._changed.ring()
 
+    def heard(self, monotonic: float, dated: float) -> None:
+        pass
+
     def malformed(self) -> None:
         self.unreadable += 1
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from followd.errors import FollowdError
 from followd.event import Notice, Record
@@ -123,6 +123,9 @@ class Feed(Protocol):
     def swept(self) -> None:
         """The head of every log has now been announced."""
 
+    def heard(self, monotonic: float, dated: float) -> None:
+        """Every move up to this moment has been announced. `dated` is by the source's clock."""
+
     def malformed(self) -> None:
         """A notice could not be read, so a sweep is due."""
 
@@ -132,18 +135,6 @@ class Feed(Protocol):
     def connected(self) -> None: ...
 
     def disconnected(self, error: SourceError | None) -> None: ...
-
-
-@runtime_checkable
-class SilenceFeed(Protocol):
-    """A `Feed` that also wants to know for how long nothing has moved."""
-
-    def heard(self, monotonic: float, dated: float) -> None:
-        """Every move up to this moment has been announced. `dated` is by the source's clock."""
-
-
-def tell_heard(feed: Feed) -> Callable[[float, float], None]:
-    return feed.heard if isinstance(feed, SilenceFeed) else lambda *_: None
 
 
 class Stream(Protocol):

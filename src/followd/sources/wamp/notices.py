@@ -8,7 +8,7 @@ from followd.backoff import backoff
 from followd.event import Notice
 from followd.sources.envelope import JSON_ERRORS
 from followd.sources.http import Api, MessageStream
-from followd.sources.source import Buffered, Feed, SourceError, TooLarge, tell_heard
+from followd.sources.source import Buffered, Feed, SourceError, TooLarge
 from followd.sources.sse import Message
 from followd.sources.wamp import wire
 from followd.sources.wamp.reannouncement import Reannouncement
@@ -116,7 +116,6 @@ class _Connection:
         """What to add to the monotonic clock to get the Cloud's."""
         self._sent_at: float | None = None
         """When the Cloud sent the bytes that have just come, if an id among them says."""
-        self._heard = tell_heard(feed)
 
     @property
     def sweeping(self) -> bool:
@@ -153,7 +152,7 @@ class _Connection:
         # A keep-alive does not say when it was sent, so one that a proxy may have kept is no use.
         if self._reannouncement.none_pending(now) and (sent_at or not held_back):
             late = max(now + self._clock_ahead - sent_at, 0) if sent_at else 0
-            self._heard(now - late, now - late + self._clock_ahead)
+            self._feed.heard(now - late, now - late + self._clock_ahead)
 
     def _announce(self, text: bytes) -> None:
         try:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from followd.event import Notice
 from followd.sources.http import Api
-from followd.sources.source import Feed, Page, Refused, SourceError, tell_heard
+from followd.sources.source import Feed, Page, Refused, SourceError
 from followd.sources.wardrik import wire
 from followd.sources.wardrik.addresses import AUDIT, Conversation
 from followd.sources.wardrik.agent_group import AgentGroup
@@ -40,7 +40,6 @@ class Discovery:
         self._tasks = asyncio.TaskGroup()
         self._audit_at = self._list_at = 0.0
         self._audit_read_at = -math.inf
-        self._heard = tell_heard(feed)
         self._audit_error: SourceError | None = None
         self._listing_error: SourceError | None = None
         self._audit_forbidden = False
@@ -175,7 +174,7 @@ class Discovery:
         moments = [group.heard_at for group in self._groups]
         moments += [] if self._audit_forbidden else [self._audit_read_at]
         if (heard := min(moments, default=-math.inf)) > -math.inf:
-            self._heard(heard, time.time() - (time.monotonic() - heard))
+            self._feed.heard(heard, time.time() - (time.monotonic() - heard))
 
     def _shortcomings(self) -> Iterator[str]:
         if self._audit_forbidden:
