@@ -5,22 +5,28 @@ import os
 import signal
 import uuid
 from contextlib import closing, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+import followd
 from followd import App, Client, Settings
 from followd.postgres.database import Database
 from followd.testing import Limits, WampSimulator, WardrikSimulator
 from followd.testing.pytest_plugin import fresh_database
 from tests.support import processes
 from tests.support.brisk import brisk as brisk
+from tests.support.brisk import brisk_installations as brisk_installations
+from tests.support.brisk import brisk_tokens as brisk_tokens
 from tests.support.database import Db, as_role, prepare, record
 from tests.support.effects import check_exactly_once
 from tests.support.logs import Entries
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres_proxy import Proxy
+
+PACKAGE = Path(followd.__file__).parent
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -30,6 +36,7 @@ def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for marker in (
+        "long: `make test-long` runs it, and `make test` does not",
         "repeats_effects: the test means to repeat effects, so they are not checked at its end",
         "console_script: `cli` and `launch` start the installed script, and do not fork",
     ):
@@ -231,9 +238,8 @@ async def follow(env, db, new_role, logs, monkeypatch):
     leaked = [
         task
         for task in asyncio.all_tasks()
-        if "/followd/" in (file := task.get_coro().cr_code.co_filename)
-        and "/testing/" not in file
-        and "/tests/" not in file
+        if (file := Path(task.get_coro().cr_code.co_filename)).is_relative_to(PACKAGE)
+        and not file.is_relative_to(PACKAGE / "testing")
         and not task.cancelling()
     ]
     assert leaked == []

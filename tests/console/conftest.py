@@ -1,9 +1,10 @@
 import html
 import os
 import re
-import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from ctypes.util import find_library
 from dataclasses import dataclass
 
 import aiohttp
@@ -15,6 +16,7 @@ from followd import App, Settings
 from followd.console.server import serving
 from tests.support.database import PATIENCE, record
 from tests.support.postgres_proxy import free_port
+from tests.support.programs import program
 
 TOKEN = "a-token-for-the-console"
 HURRY = "{ const wait = setTimeout; window.setTimeout = (call, ms) => wait(call, ms / 10) }"
@@ -123,10 +125,11 @@ def postpone(db):
 @pytest.fixture(scope="session")
 def chromium():
     """The address of one browser. It has a thread, since each test has its own event loop."""
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    # Playwright's own Node needs a library that a minimal system lacks.
+    if sys.platform == "linux" and not find_library("atomic"):
+        os.environ["PLAYWRIGHT_NODEJS_PATH"] = program("node")
     port = free_port()
-    options = {"executable_path": program, "args": [f"--remote-debugging-port={port}"]}
+    options = {"executable_path": program("chromium"), "args": [f"--remote-debugging-port={port}"]}
     with ThreadPoolExecutor(1) as thread:
         playwright = thread.submit(sync_playwright().start).result()
         try:

@@ -1,10 +1,13 @@
 """The console in Chromium."""
 
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Site
 from playwright.async_api import expect
 
 from tests.console.conftest import TOKEN
+
+pytestmark = pytest.mark.long
 
 MARKUP = "\"'></title></pre><img id=planted src=/planted onerror=alert(1)>"
 

@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from tests.deploy.shipped import code_blocks
-from tests.deploy.tools import Refused, cached, run
+from tests.deploy.tools import Refused, run
 from tests.support.database import upto
 from tests.support.processes import ROOT, Replica
+from tests.support.programs import Missing, cached
 
 HANDLERS = """
 import os
@@ -112,7 +113,12 @@ class Buildah:
 def engine(tmp_path):
     try:
         run("docker", "info")
-    except (OSError, Refused):
+    except (Missing, Refused):
+        if os.geteuid() or not (shutil.which("buildah") and shutil.which("debootstrap")):
+            raise Missing(
+                "building the image needs a Docker engine that answers `docker info`, "
+                "or else root with buildah and debootstrap (apt-get install buildah debootstrap)"
+            ) from None
         yield Buildah(tmp_path / "images")
         shutil.rmtree(tmp_path / "images")
     else:

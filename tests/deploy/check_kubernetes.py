@@ -4,9 +4,11 @@ import json
 import secrets
 
 import pytest
+import trustme
 
 from tests.deploy.shipped import ALL_OPTIONS, CHART, render
-from tests.deploy.tools import Refused, eventually, free_port, run, serving
+from tests.deploy.tools import Refused, eventually, run, serving
+from tests.support.postgres_proxy import free_port
 
 
 @pytest.fixture
@@ -14,7 +16,7 @@ async def cluster(tmp_path, monkeypatch):
     """Points kubectl and helm at a server of this test's own."""
     etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, token, key = free_port(), secrets.token_hex(), tmp_path / "accounts.key"
-    run("openssl", "genrsa", "-out", key, 2048)
+    trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(key)
     (tmp_path / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     server = {
         "server": f"https://127.0.0.1:{port}",

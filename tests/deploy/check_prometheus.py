@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from tests.deploy.shipped import QUERIES, render
-from tests.deploy.tools import eventually, free_port, serving
+from tests.deploy.tools import eventually, serving
+from tests.support.postgres_proxy import free_port
 
 HANDLERS = """
 from followd import App

@@ -10,7 +10,7 @@ from followd.settings import variable
 from tests.deploy.shipped import ALERTS, ALL_OPTIONS, CHART, DASHBOARD, code_blocks, render
 from tests.deploy.tools import Refused, run
 from tests.support.processes import ROOT
-from tests.support.releases import FIRST_RELEASE
+from tests.support.releases import FIRST_RELEASE, in_history
 
 SECRETS = {
     "database-url": "postgresql://followd_service@db/app",
@@ -134,10 +134,11 @@ def test_as_a_dependency_with_a_condition_and_an_alias(tmp_path):
     assert selectors("followd.enabled=false").keys() == {"shop-followd-eu"}
 
 
+@pytest.mark.long
 def test_an_upgrade_that_reuses_the_first_releases_values(tmp_path):
     """`helm upgrade --reuse-values` takes the installed chart's defaults too."""
     chart = shutil.copytree(CHART, tmp_path / "chart")
-    defaults = run("git", "show", f"{FIRST_RELEASE}:deploy/chart/values.yaml", cwd=ROOT)
+    defaults = run("git", "show", f"{in_history(FIRST_RELEASE)}:deploy/chart/values.yaml", cwd=ROOT)
     (chart / "values.yaml").write_text(defaults)
     values = "--set=wamp.api=https://a.example.com,migrationJob.enabled=true"
     reused, fresh = (

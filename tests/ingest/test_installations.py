@@ -16,11 +16,7 @@ from tests.support.wardrik import handled_once
 LOGS = "SELECT array_agg(log_id ORDER BY log_id) FROM followd.logs"
 REFUSED = "SELECT true FROM followd.listings WHERE unproven"
 
-
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    monkeypatch.setattr("followd.sources.credentials._KEPT_FOR", 0)
-    monkeypatch.setattr("followd.ingest.ingester._LOOK_AGAIN", 0.05)
+pytestmark = pytest.mark.usefixtures("brisk_tokens")
 
 
 @pytest.fixture

@@ -23,14 +23,7 @@ FROM (SELECT count(*) FROM followd.leases GROUP BY leader) loads
 """
 CONNECTED = "SELECT count(*) = $1 FROM followd.listings WHERE connected"
 
-
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    monkeypatch.setattr("followd.sources.credentials._KEPT_FOR", 0)
-    monkeypatch.setattr("followd.ingest.ingester._LOOK_AGAIN", 0.05)
-    monkeypatch.setattr("followd.ingest.source_ingest._LIST_INTERVAL", 0.05)
-    monkeypatch.setattr("followd.runtime.heartbeat._INTERVAL", 0.1)
-    monkeypatch.setattr("followd.runtime.leases._BETWEEN_MOVES", 0)
+pytestmark = pytest.mark.usefixtures("brisk_installations")
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ async def test_a_first_run_is_backfill_and_not_live_lag(cloud, db, follow, app, 
     )
     status = await cli("status")
     assert status.out.startswith("Live Events are current; backfilling")
-    assert re.search(r"backfill █*░+ \d+%, \d+ logs to go, about \d+ s left", status.out), (
+    assert re.search(r"backfill █*░+ \d+%, \d+ logs to go, about \d+ (s|min) left", status.out), (
         status.out
     )
 

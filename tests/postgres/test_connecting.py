@@ -24,6 +24,7 @@ from followd.postgres.database import Database, DatabaseUnavailable
 from followd.postgres.password import with_password
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres_proxy import address_of, free_port, moved_to
+from tests.support.programs import program
 from tests.support.tls_postgres import tls_postgres
 
 PASSWORD = "p+s/w?r#d 100%"
@@ -149,9 +150,8 @@ async def test_it_connects_and_so_does_the_url_that_an_app_is_given(written, dsn
     connection = await asyncpg.connect(url)
     assert await connection.fetchval(ENCRYPTED)
     await connection.close()
-    if psql := shutil.which("psql"):
-        process = await asyncio.create_subprocess_exec(psql, "-Xwqc", "", url)
-        assert await process.wait() == 0
+    process = await asyncio.create_subprocess_exec(program("psql"), "-Xwqc", "", url)
+    assert await process.wait() == 0
 
 
 @pytest.mark.parametrize(

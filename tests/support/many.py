@@ -23,12 +23,7 @@ class Tokens:
 
 
 @pytest.fixture
-def tokens(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr("followd.sources.credentials._KEPT_FOR", 0)
-    monkeypatch.setattr("followd.ingest.ingester._LOOK_AGAIN", 0.05)
-    monkeypatch.setattr("followd.ingest.source_ingest._LIST_INTERVAL", 0.05)
-    monkeypatch.setattr("followd.runtime.heartbeat._INTERVAL", 0.1)
-    monkeypatch.setattr("followd.runtime.leases._BETWEEN_MOVES", 0)
+def tokens(cloud, tmp_path, brisk_installations):
     return Tokens(cloud, tmp_path / "tokens")
 
 

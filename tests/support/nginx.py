@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support.database import PATIENCE
 from tests.support.postgres_proxy import free_port
-from tests.support.relay import program
+from tests.support.programs import program
 
 # Only its files are moved. How it proxies is left as it comes.
 CONFIGURATION = """
@@ -25,7 +25,7 @@ http {{
 @asynccontextmanager
 async def nginx(url, directives=""):
     """Yields the URL of the same server through nginx."""
-    path, port = program("nginx", "nginx-light"), free_port()
+    path, port = program("nginx"), free_port()
     with tempfile.TemporaryDirectory(prefix="followd-nginx-") as folder:
         text = CONFIGURATION.format(port=port, url=url, directives=directives)
         (Path(folder) / "nginx.conf").write_text(text)

@@ -1,18 +1,15 @@
 """A real PgBouncer in transaction mode."""
 
 import asyncio
-import os
-import shutil
 import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import pytest
-
 from followd.postgres.embedded.account import Account
 from tests.support.database import PATIENCE
 from tests.support.postgres_proxy import free_port, moved_to
+from tests.support.programs import program
 
 CONFIGURATION = """
 [databases]
@@ -35,11 +32,7 @@ log_disconnections = 0
 @asynccontextmanager
 async def pgbouncer(url, **settings):
     """Yields the URL of the same database through the pooler."""
-    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-    if not program:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("PgBouncer is not installed; run: apt-get install pgbouncer")
-    server, port = urlsplit(url), free_port()
+    path, server, port = program("pgbouncer"), urlsplit(url), free_port()
     with tempfile.TemporaryDirectory(prefix="followd-pgbouncer-", dir="/tmp") as name:
         folder = Path(name)
         users, configuration = folder / "users", folder / "pgbouncer.ini"
@@ -49,10 +42,10 @@ async def pgbouncer(url, **settings):
             + "".join(f"{name} = {value}\n" for name, value in settings.items())
         )
         account = Account.for_data(folder)
-        for path in (folder, users, configuration):
-            account.give(path)
+        for each in (folder, users, configuration):
+            account.give(each)
         process = await asyncio.create_subprocess_exec(
-            program, configuration, stderr=asyncio.subprocess.PIPE, **account.process_options()
+            path, configuration, stderr=asyncio.subprocess.PIPE, **account.process_options()
         )
         try:
             await asyncio.wait_for(process.stderr.readuntil(b"process up"), PATIENCE)

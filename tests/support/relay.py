@@ -1,13 +1,11 @@
 """What stands between followd and a server: an edge with odd replies, or a forward proxy."""
 
 import asyncio
-import os
-import shutil
 import ssl
-import subprocess
 from contextlib import suppress
 
 import pytest
+import trustme
 from pydantic import SecretStr
 
 from followd.sources.credentials import Credential
@@ -95,26 +93,14 @@ async def _copy(reader, writer):
     writer.close()
 
 
-def program(name, package):
-    if not (found := shutil.which(name) or shutil.which(name, path="/usr/sbin")):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"{name} is not installed; run: apt-get install {package}")
-    return found
-
-
 @pytest.fixture(scope="session")
 def certificate(tmp_path_factory):
-    """The file of a self-signed certificate for `HOST` and 127.0.0.1, and a server's context."""
-    folder = tmp_path_factory.mktemp("certificate")
-    options = (
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out ca.pem "
-        f"-subj /CN=private -addext subjectAltName=DNS:{HOST},IP:127.0.0.1"
-    )
-    command = [program("openssl", "openssl"), *options.split()]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    """A private authority's file, and a server's context that it signed for `HOST` and loopback."""
+    authority, file = trustme.CA(), tmp_path_factory.mktemp("certificate") / "ca.pem"
+    authority.cert_pem.write_to_path(file)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "ca.pem", folder / "key")
-    return folder / "ca.pem", context
+    authority.issue_cert(HOST, "127.0.0.1").configure_cert(context)
+    return file, context
 
 
 @pytest.fixture

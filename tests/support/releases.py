@@ -9,6 +9,7 @@ from pathlib import Path
 import followd
 from followd.postgres.release import SCHEMA_VERSION
 from tests.support.processes import ROOT
+from tests.support.programs import Missing, program
 
 FIRST_RELEASE = "c4d7ff1"
 
@@ -32,9 +33,21 @@ END $$;
 """
 
 
+def in_history(commit):
+    """The commit's full name, which a shallow clone or an archive cannot give."""
+    command = [program("git"), "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"]
+    found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if found.returncode:
+        raise Missing(
+            f"commit {commit} is not in this copy's history; "
+            "run `git fetch --unshallow` in a shallow clone, or clone the repository"
+        )
+    return found.stdout.strip()
+
+
 def install_from_git(commit, folder):
     """Install that commit of this repository, without its dependencies."""
-    full = subprocess.check_output(["git", "rev-parse", commit], cwd=ROOT, text=True).strip()
+    full = in_history(commit)
     uv = os.environ.get("UV") or shutil.which("uv") or ROOT / ".tools/uv/bin/uv"
     options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", folder]
     subprocess.run([uv, "pip", "install", *options, f"git+{ROOT.as_uri()}@{full}"], check=True)
