@@ -52,7 +52,7 @@ async def test_erasing_leaves_only_ids_and_nothing_is_handled_twice(db, follow, 
     tokens.remove("acme")
     await db.until("SELECT count(*) = 1 FROM followd.leases")
     others = await traces(db, "beta", ["b"])
-    erased = await cli("erase", "--installation", "acme")
+    erased = await cli("erase", "--installation", "acme", "--yes")
     assert "3 Events in 2 logs" in erased.out
     assert "still listed" not in erased.out
     assert await traces(db, "acme", ["a", "failing"]) == {"logs.log_id"}
@@ -65,9 +65,38 @@ async def test_erasing_leaves_only_ids_and_nothing_is_handled_twice(db, follow, 
     assert await db.effects(4) == {"a": [1, 2], "b": [1], "new": [1]}
     assert (await cli("verify", "--installation", "again")).status == 0
 
-    assert "again is still listed" in (await cli("erase", "--installation", "again")).out
+    assert "again is still listed" in (await cli("erase", "--installation", "again", "-y")).out
     acme.append("new"), acme.append("newest")
     assert await db.effects(5) == {"a": [1, 2], "b": [1], "new": [1], "newest": [1]}
+
+
+@pytest.mark.repeats_effects
+async def test_a_customer_who_is_still_owed_effects_is_not_erased_unasked(
+    db, follow, app, tokens, cli
+):
+    async def refusal():
+        result = await cli("erase", "--installation", "acme")
+        assert (result.status, "Nothing was changed" in result.err) == (1, True)
+        return result.err
+
+    tokens.add("acme").append("a", data={"fails": True})
+    tokens.add("beta").append("b", data={"fails": True})
+    await follow(app)
+    await db.failure("a"), await db.failure("b")
+    assert "still listed" in await refusal()
+    tokens.remove("acme")
+    await db.until(UNLISTED, "acme")
+    assert "still wait for effects" in await refusal()
+    await cli("skip", "effects", "a")
+    assert "1 skipped Event" in await refusal()
+    await db.execute("UPDATE followd.omissions SET settled_at = now(), settled_by = 'retry'")
+    await db.execute("UPDATE followd.logs SET head = 4 WHERE log_id = 'a'")
+    assert "yet to fetch 3 Events" in await refusal()
+    waited = await cli("wait", "effects", "--installation", "acme")
+    assert (waited.status, "3 Events of it; list it again" in waited.err) == (1, True)
+    await db.execute("UPDATE followd.logs SET head = 1 WHERE log_id = 'a'")
+    assert (await cli("wait", "effects", "--installation", "acme")).status == 0
+    assert "1 Event in 1 log" in (await cli("erase", "--installation", "acme")).out
 
 
 @pytest.mark.repeats_effects
@@ -94,7 +123,7 @@ async def test_erasing_is_bounded_resumable_and_stalls_no_other(
     acme.append("held", "held")
     await called.wait()
     await db.effects(11)
-    erasing = asyncio.create_task(cli("erase", "--installation", "acme"))
+    erasing = asyncio.create_task(cli("erase", "--installation", "acme", "--yes"))
     await db.until_blocked()
     beta.append("b")
     assert (await db.effects(12))["b"] == [1]
@@ -125,7 +154,8 @@ async def test_wardrik_is_meant_when_it_is_the_only_source(wardrik, db, follow, 
     wardrik.append("a")
     await follow(app, WAMP_API=None, WAMP_TOKEN_DIR=None)
     await db.effects(3)
-    assert "wardrik installation default" in (await cli("erase", "--installation", "default")).out
+    erased = await cli("erase", "--installation", "default", "--yes")
+    assert "wardrik installation default" in erased.out
     assert await db.rows("TABLE followd.events") == []
 
 

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from followd.admin.names import is_held, require_installation
+from followd.admin.names import is_held, is_listed, require_installation
+from followd.admin.wording import counted, some_of
 from followd.errors import FollowdError
 from followd.postgres.database import Database
 
@@ -14,6 +15,17 @@ SELECT NOT EXISTS (
     SELECT FROM @schema.sources WHERE name = 'wamp'
     UNION ALL SELECT FROM @schema.installations WHERE source = 'wamp'
     UNION ALL SELECT FROM @schema.logs WHERE source = 'wamp')
+"""
+_UNFINISHED = """
+WITH own AS MATERIALIZED (
+    SELECT key, head, stored FROM @schema.logs
+    WHERE source = $1 AND installation = $2 AND state <> 'erased')
+SELECT (SELECT sum(head - stored)::bigint FROM own WHERE head > stored),
+       ARRAY(SELECT name FROM @schema.handlers WHERE key IN (
+                 SELECT handler FROM @schema.work JOIN own ON own.key = log) ORDER BY name),
+       (SELECT count(*) FROM @schema.omissions o JOIN own ON own.key = o.log
+        JOIN @schema.handlers h ON h.name = o.handler AND h.state <> 'dropped'
+        WHERE o.kind = 'skip' AND o.settled_at IS NULL)
 """
 
 
@@ -34,6 +46,24 @@ async def source_to_erase(database: Database, name: str, asked_for: str | None) 
             + (hint if await is_held(database, other, name) else "")
         )
     return source
+
+
+async def risk_of_erasing(database: Database, source: str, name: str) -> str | None:
+    """Why erasing now would give up effects for good, if it would."""
+    async with database.transaction(timeout=None) as tx:
+        ((unfetched, behind, skips),) = await tx.fetch(_UNFINISHED, source, name)
+    reasons = []
+    if await is_listed(database, source, name):
+        reasons.append("it is still listed, so its logs may still be in use")
+    if unfetched:
+        reasons.append(f"followd has yet to fetch {counted(unfetched, 'Event')} of it")
+    if behind:
+        reasons.append(f"some of its Events still wait for {some_of(behind[:10], len(behind))}")
+    if skips:
+        reasons.append(f"it has {counted(skips, 'skipped Event')} that nothing has made up for")
+    if not reasons:
+        return None
+    return f"erasing {name} now may leave Events unhandled for good: {'; '.join(reasons)}"
 
 
 async def erase_installation(database: Database, source: str, name: str) -> AsyncIterator[Erased]:

@@ -69,6 +69,12 @@ SELECT count(*), bool_or(overdue) FROM (
     WHERE trouble IS NOT NULL AND source = ANY ($2) AND installation = coalesce($3, installation)) l
 WHERE unfetched OR overdue
 """
+_LEFT_UNFETCHED = """
+SELECT sum(head - stored)::bigint FROM @schema.logs
+WHERE pending AND head > stored AND installation = $2
+  AND source = ANY ($1) AND source IN (SELECT name FROM @schema.sources)
+  AND key NOT IN (SELECT key FROM @fn.followed_pending_logs())
+"""
 
 
 async def until_caught_up(
@@ -112,6 +118,14 @@ async def _until_passed(database: Database, name: str, installation: str | None)
         while await database.value(_HAS_WORK, handler["key"], now, installation):
             await asyncio.sleep(_POLL)
         handler = await registry.find_undropped(database, name)  # Dropping empties the queue too.
+    # An installation that has left the list holds up no wait, but is not called caught up by name.
+    if installation and (
+        left := await database.value(_LEFT_UNFETCHED, handler["sources"], installation)
+    ):
+        raise FollowdError(
+            f"{name} cannot catch up: {installation} left the list before followd had fetched "
+            f"{counted(left, 'Event')} of it; list it again"
+        )
 
 
 async def _until_swept(database: Database, sources: list[str], installation: str | None) -> None:

@@ -11,6 +11,7 @@ from followd.cli.common import (
     assume_yes,
     confirm,
     connected,
+    insist,
     installation_option,
     sources_of,
     synchronous,
@@ -60,7 +61,8 @@ async def erase(
 ) -> None:
     """Delete all that followd holds of a log or of an installation, and never fetch it again.
 
-    What your handlers wrote to their own tables stays. If it is interrupted, run it again.
+    What your handlers wrote to their own tables stays. If it is interrupted, run it again. For an
+    installation that is still listed or has unhandled Events, with no terminal it needs --yes.
 
     \b
     Examples:
@@ -91,6 +93,8 @@ async def _erase_log(database: Database, log_id: str, installation: str | None, 
 
 async def _erase_installation(database: Database, name: str, source: str | None, yes: bool) -> None:
     source = await offboarding.source_to_erase(database, name, source)
+    if risk := await offboarding.risk_of_erasing(database, source, name):
+        insist(risk, yes)
     confirm(f"Erase every log of the {source} installation {name} for good?", yes)
     erased, said_at = offboarding.Erased(), time.monotonic()
     async for erased in offboarding.erase_installation(database, source, name):
