@@ -9,6 +9,7 @@ import pytest
 
 from followd import App, FollowdError, Skip
 from followd.admin import failures, handlers
+from followd.admin.replay_plan import downstream_note
 from followd.event import Notice, Record
 from followd.store.cursors import Cursors
 from followd.store.logs import Logs, new_page
@@ -316,9 +317,10 @@ async def test_the_command(cloud, db, launch, cli, project):
     dry = (await replay(*part, "--dry-run")).out
     assert "2 Events in 2 logs" in dry
     assert "b: Events 3 to 3" in dry
-    assert "will not run again for these Events, unless you replay them too: later." in dry
+    assert "replay handlers:app later --log a --log b --since 2024-03-03T00:00:00+00:00\n" in dry
     assert (await replay(*part, DIE=1)).status == 9
     assert "nothing to replay" in (await replay("--since", "1m")).out
+    assert "is in the future" in (await replay("--since", "2999-01-01")).err
     assert "no installation is named" in (await replay("--installation", "acme")).err
     assert "takes no `scope`" in (await cli("replay", "handlers:app", "later", *part)).err
     assert (await cli("replay", "handlers:app", "later")).status == 0
@@ -332,6 +334,28 @@ async def test_the_command(cloud, db, launch, cli, project):
     assert await db.effects(9) == {log: upto(3) for log in "abc"}
     again = await db.rows("SELECT log_id, sequence FROM effects WHERE n > 9 ORDER BY 1")
     assert again == [("a", 3), ("b", 3)]
+
+
+async def test_the_replays_that_must_follow_are_given_in_order(db, store, start):
+    chain = {"h": None, "z": "h", "dropped": "h", "a": "z", "unrelated": None}
+    await start(*(queue.handler(name, after=after) for name, after in chain.items()))
+    await handlers.drop(store, "dropped")
+    note = await downstream_note(store, "h", Part(None, "acme", day(1)), "my:app")
+    assert note.splitlines()[1:] == [
+        f"  $ followd replay my:app {name} --installation acme --since 2024-03-01T00:00:00+00:00"
+        for name in "za"
+    ]
+    assert await downstream_note(store, "a", Part()) is None
+
+
+async def test_a_reset_with_no_scope_is_warned_of_erased_logs(store, start, cli, project):
+    await start(queue.handler("effects"), queue.handler("later", after="effects"))
+    await store_pages(store, "gone", [1])
+    dry_run = partial(cli, "replay", "--dry-run", "handlers:app")
+    assert "erased" not in (await dry_run("later")).out
+    await cli("erase", "gone")
+    assert "undo the effects of 1 erased log" in (await dry_run("later")).out
+    assert "erased" not in (await dry_run("effects")).out
 
 
 async def test_partial_replays_under_traffic_and_kills(cloud, db, launch, store, project):

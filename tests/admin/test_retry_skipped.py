@@ -162,6 +162,7 @@ async def test_a_replay_waits_for_a_skips_call_and_undoes_it(cloud, db, follow, 
 
 async def test_the_command_says_what_happened(cloud, db, follow, store, cli):
     picky = Picky(db, timeout=0.5)
+    picky.app.handler("later", types="other", after="effects")(record)
     cloud.append("old", "odd", time=datetime.now(UTC) - timedelta(days=9))
     for log in ("fine", "raises", "slow"):
         cloud.append(log, "odd")
@@ -183,6 +184,7 @@ async def test_the_command_says_what_happened(cloud, db, follow, store, cli):
         "Event 1 of raises: KeyError: 'no such plan'",
         'raise KeyError("no such plan")',
         "Event 1 of slow: CallTimedOut",
+        "$ followd replay MODULE:APP later --log fine\n",
         "has pruned the Event.\n  Event 1 of old\n",
     ):
         assert phrase in result.out

@@ -1,5 +1,6 @@
 """What a replay would do, and what the operator should know of it first."""
 
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import asyncpg
@@ -26,6 +27,7 @@ _CONTINUATIONS = """
 SELECT l.log_id, later.log_id FROM @schema.logs l, @fn.logs_at(l.address) later
 WHERE l.log_id = ANY ($1) AND later.key > l.key AND later.log_id <> ALL ($1) ORDER BY later.key
 """
+_ERASED = "SELECT count(*) FROM @schema.logs WHERE state = 'erased'"
 
 
 class Plan(NamedTuple):
@@ -56,7 +58,7 @@ def choose_reset(app: App, name: str, part: Part | None, *, keep_effects: bool) 
 
 
 async def plan_replay(
-    database: Database, handler: Handler, part: Part | None, *, resets: bool
+    database: Database, handler: Handler, part: Part | None, reset: Reset | None, app_path: str
 ) -> Plan:
     """Refuses what the replay would refuse, and locks nothing."""
     name, notes = handler.name, []
@@ -73,7 +75,15 @@ async def plan_replay(
         ]
     async with database.transaction(timeout=None) as tx:
         restarts = await find_restarts(tx, handler, part)
-    if downstream := await downstream_note(database, name):
+        erased = reset and not takes_scope(reset) and await tx.value(_ERASED)
+    if part and part.since and part.since > datetime.now(UTC) and not restarts:
+        raise FollowdError(f"--since {part.since:%Y-%m-%d %H:%M} UTC is in the future")
+    if erased:
+        notes.append(
+            f"The on_reset of {name} takes no `scope`, so it may also undo the effects of "
+            f"{counted(erased, 'erased log')}, which no replay can bring back."
+        )
+    if downstream := await downstream_note(database, name, part or Part(), app_path):
         notes.append(downstream)
     working = await database.fetch(_WORKING, name)
     if state == "paused":
@@ -87,7 +97,7 @@ async def plan_replay(
             f"({printable(', '.join(sorted(set(hosts))), 200)}) than here, and the replicas do the "
             "work. Deploy this code first, or the replay may give the old results"
         )
-    return Plan([each for each in restarts if each.after < each.stored], resets, notes, risk)
+    return Plan([each for each in restarts if each.after < each.stored], bool(reset), notes, risk)
 
 
 async def find_replayable(
@@ -99,13 +109,30 @@ async def find_replayable(
     return row
 
 
-async def downstream_note(database: Database, name: str) -> str | None:
-    names = await database.value(
-        "SELECT string_agg(name, ', ' ORDER BY name) FROM @schema.handlers"
-        " WHERE key = ANY (@fn.downstream($1)) AND state <> 'dropped'",
-        name,
+async def downstream_note(
+    database: Database, name: str, part: Part, app_path: str = "MODULE:APP"
+) -> str | None:
+    """The replays that bring the handlers after this one up to date, each after its upstream's."""
+    rows = (await registry.read_all(database)).values()
+    chain = [name]
+    for upstream in chain:
+        after = {row["name"] for row in rows if row["upstream"] == upstream}
+        chain += sorted(after - set(chain))
+    dropped = {row["name"] for row in rows if row["state"] == "dropped"}
+    options = [word for log_id in part.log_ids or () for word in ("--log", log_id)]
+    if part.installation:
+        options += ["--installation", part.installation]
+    if part.since:
+        # As a moment, because "7d" would mean a later one by the next command, and miss Events.
+        options += ["--since", part.since.isoformat()]
+    commands = "".join(
+        f"\n  $ {command_line('replay', app_path, each, *options)}"
+        for each in chain[1:]
+        if each not in dropped
     )
-    return names and (
+    if not commands:
+        return None
+    return (
         f"Handlers that run after {name} will not run again for these Events, unless you replay "
-        f"them too: {names}."
+        f"them next:{commands}"
     )

@@ -12,6 +12,7 @@ from followd.admin.skipped import OUTCOMES, Report, Retried, retry_skipped
 from followd.admin.wording import counted, first_few
 from followd.cli.common import assume_yes, connected, insist, installation_option, synchronous
 from followd.errors import FollowdError
+from followd.store.replays import Part
 from followd.text import printable
 
 _SHOWN = 20
@@ -45,7 +46,8 @@ async def retry(
             report = await retry_skipped(
                 database, handler, log_id, installation=installation, insist=ask
             )
-            _show_retried(handler, report, await downstream_note(database, handler))
+            done = sorted({each.log_id for each in report.events if each.outcome == "done"})
+            _show_retried(handler, report, await downstream_note(database, handler, Part(done)))
         elif logs := await failures.retry(database, handler, log_id, installation=installation):
             click.echo(f"{handler} is due to try again now in {counted(logs, 'log')}.")
         else:

@@ -65,7 +65,7 @@ async def replay(
         declared_handler(settings, app, app_path, name) as handler,
     ):
         reset = choose_reset(app, name, part, keep_effects=keep_effects)
-        plan = await plan_replay(database, handler, part, resets=bool(reset))
+        plan = await plan_replay(database, handler, part, reset, app_path)
         if part and not plan.restarts:
             _say_outcome(name, part, 0)
             return
