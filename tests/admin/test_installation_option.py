@@ -36,6 +36,8 @@ async def test_another_installations_log_looks_unknown(db, follow, app, tokens, 
     assert (await cli("try", "tried:app", "h", "b", "1", "--installation", "beta")).status == 0
     assert "did you mean 'acme'?" in (await cli("status", "--installation", "acne")).err
     assert "cannot be an installation's name" in (await cli("status", "--installation", "")).err
+    both = await cli("retry", "effects", "--installation", "acme", "--installation", "beta")
+    assert (both.status, "once for each" in both.err) == (2, True)
 
     assert "Event 1 of acme-fails (acme)" in (await cli("failures")).out
     assert "fails in 1 log" in (await cli("failures", "--installation", "acme")).out

@@ -42,10 +42,20 @@ app_for_token = click.option(
     metavar="MODULE:APP",
     help="The App whose callables give the token or password.",
 )
+
+
+def _one_name(_context: object, _option: object, names: tuple[str, ...]) -> str | None:
+    # Left to itself, click keeps the last value, and a repair would leave the others out unsaid.
+    if len(set(names)) > 1:
+        raise click.BadParameter("it takes one name; run the command once for each")
+    return require_name(names[0]) if names else None
+
+
 installation_option = click.option(
     "--installation",
     metavar="NAME",
-    callback=lambda _context, _option, name: None if name is None else require_name(name),
+    multiple=True,
+    callback=_one_name,
     help="Only this installation. A log of any other is then unknown.",
 )
 
