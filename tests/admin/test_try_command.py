@@ -128,7 +128,7 @@ async def test_an_event_that_cannot_be_tried_is_explained(given, cli, db):
     assert "was erased" in await refusal("batch", "s", "1")
 
 
-@pytest.mark.parametrize("data", [{"raise": True}, {"sql": "SELECT 1 / 0"}, {"sql": DEFERRED}])
+@pytest.mark.parametrize("data", [{"in_helper": True}, {"sql": "SELECT 1 / 0"}, {"sql": DEFERRED}])
 async def test_the_debugger_sees_the_calls_writes_and_cannot_commit(given, terminal, data):
     await given(data)
     session = await terminal("effects", "--pdb")

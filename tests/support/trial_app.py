@@ -36,6 +36,12 @@ async def keep(event, tx):
         raise Skip("not mine")
     if event.data.get("raise"):
         raise ValueError(f"{word} to fail")
+    if event.data.get("in_helper"):
+        price(event)
+
+
+def price(event):
+    return event.data["price"]
 
 
 app.handler("patient", timeout=600)(keep)

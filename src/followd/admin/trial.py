@@ -53,6 +53,10 @@ class Trial:
         self._handler = handler
         self._transaction = transaction
 
+    @property
+    def tx(self) -> asyncpg.Connection | None:
+        return self._transaction.connection if self._transaction else None
+
     async def call(self, event: Event) -> BaseException | None:
         """Returns what the call raised, or why Postgres would have refused the commit."""
         given = [event] if self._handler.kind == "batch_handler" else event

@@ -46,7 +46,11 @@ class PostMortem(pdb.Pdb):
         """
         assert self.curframe
         try:
-            awaitable = eval(expression, self.curframe.f_globals | dict(self.curframe_locals))
+            # The frame that raised may be a helper's, which was never given `tx`.
+            names = {"tx": self._trial.tx} if self._trial.tx else {}
+            awaitable = eval(
+                expression, {**names, **self.curframe.f_globals, **self.curframe_locals}
+            )
             task = self._loop.create_task(self._await(awaitable))
             try:
                 self.message(pprint.pformat(self._loop.run_until_complete(task)))
