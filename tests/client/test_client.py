@@ -77,6 +77,26 @@ async def test_after_a_handler_that_is_dropped_meanwhile(cloud, follow, app, cli
         await waiter
 
 
+async def test_a_timeout_says_what_was_awaited(cloud, db, follow, app, client, cli):
+    await follow(app)
+    await cli("pause", "effects")
+    cloud.append("s", "wamp.run.completed", run_id="over")
+    await client.wait_for_run("s", "over")
+
+    async def why(*ids, **options):
+        for timeout in (0.1, 1, 10):  # A loaded machine may need longer for the first answer.
+            with pytest.raises(TimeoutError) as raised:
+                await client.wait_for_run(*ids, timeout=timeout, **options)
+            if "Postgres" not in str(raised.value):
+                break
+        return str(raised.value)
+
+    assert "the Run 'r' to end" in await why("s", "r")
+    assert "'effects' to pass" in await why("s", "over", after="effects")
+    assert "no log with the id 'typo'" in await why("typo", "over")
+    assert "no log of acme with the id 's'" in await why("s", "over", installation="acme")
+
+
 async def test_a_timeout_or_a_bad_argument_spares_other_waiters(cloud, follow, client):
     await follow(App())
     waiter = await waiting(client, client.wait_for_run("s", "r"))

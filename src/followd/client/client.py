@@ -3,14 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from typing import Self
 
 from followd.client import reads
 from followd.client.event_iterator import EventIterator
 from followd.client.links import Links
 from followd.client.log_reader import LogErased, LogReader
-from followd.client.reads import Question
+from followd.client.reads import Answer, Question
 from followd.dsn import postgres_url
 from followd.environment import plain_value
 from followd.errors import FollowdError
@@ -85,7 +86,8 @@ class Client:
         question = Question(
             _text("log_id", log_id), _text("run_id", run_id), handler, _name(installation)
         )
-        async with asyncio.timeout(timeout):
+        answer = None
+        async with _within(timeout, lambda: _awaited(question, answer)):
             _, subscriptions = await self._links.open()
             ended_at = None
             with subscriptions.subscribed(log_id, "runs") as bell:
@@ -139,7 +141,8 @@ class Client:
     ) -> list[Interaction]:
         """What the log is asking a person now. Waits for the service to ask the source afresh."""
         log_id, installation = _text("log_id", log_id), _name(installation)
-        async with asyncio.timeout(timeout):
+        awaited = "a running followd to check the Interactions of that log"
+        async with _within(timeout, lambda: awaited):
             _, subscriptions = await self._links.open()
             for is_done in (open_list.request_check, open_list.is_derived):
                 began = time.monotonic()
@@ -198,6 +201,29 @@ def _schema(given: str | None) -> str:
     except ValueError as error:
         origin = setting if given is None else "Client's schema"
         raise FollowdError(f"{origin} {error}") from None
+
+
+@asynccontextmanager
+async def _within(timeout: float | None, awaited: Callable[[], str]) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but its error says what was still awaited."""
+    try:
+        async with asyncio.timeout(timeout) as deadline:
+            yield
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise TimeoutError(f"waited {timeout} s for {awaited()}") from None
+
+
+def _awaited(question: Question, answer: Answer | None) -> str:
+    if answer is None:
+        return "Postgres to answer"
+    if answer.ending:
+        return f"{question.handler!r} to pass the Run's end; `followd status` shows why it has not"
+    if answer.state is None:
+        whose = f" of {question.installation}" if question.installation else ""
+        return f"the log; followd knows no log{whose} with the id {printable(question.log_id)!r}"
+    return f"the Run {printable(question.run_id or '')!r} to end"
 
 
 def _poll_interval(since: float) -> float:
