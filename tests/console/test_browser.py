@@ -23,6 +23,7 @@ async def test_from_a_shared_link_to_a_repair(page, console, cloud, follow, app,
     await page.get_by_label("Token").fill(TOKEN)
     await page.keyboard.press("Enter")
     group = page.get_by_role("article").filter(has_text="KeyError")
+    await expect(group.locator("pre").first).to_have_css("white-space", "pre")
     await group.locator("summary", has_text="Event").click()
     await expect(group).to_contain_text('"key": "price"')
     await group.get_by_role("link", name="Skip…").click()

@@ -36,6 +36,7 @@ async def test_failures_are_grouped_with_traceback_and_event(console, group):
     one = await console.get("/failure", handler="effects", log="b")
     assert "Traceback (most recent call last)" in one.text
     assert '"key": "price of b"' in one.text
+    assert "· default ·" in one.text
 
 
 async def test_retry_reaches_one_log_its_group_or_all(console, group, db, logs):
