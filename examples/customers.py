@@ -2,6 +2,7 @@
 
 followd run examples.customers:app
 psql -c "INSERT INTO customers VALUES ('acme', 'TOKEN', 25)"    # It is followed within 15 s.
+followd replay examples.customers:app invoices --installation acme --since 7d    # At a new price.
 """
 
 from collections.abc import AsyncIterator
@@ -9,13 +10,14 @@ from contextlib import asynccontextmanager
 
 import asyncpg
 
-from followd import App, Event, Installation
+from followd import App, Event, Installation, ReplayScope
 
 from .tables import creating
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS customers (name text PRIMARY KEY, token text, cents_a_run integer);
-CREATE TABLE IF NOT EXISTS invoice_lines (customer text, log_id text, run_id text, cents integer)
+CREATE TABLE IF NOT EXISTS invoice_lines (
+    customer text, log_id text, sequence bigint, run_id text, cents integer)
 """
 
 
@@ -45,9 +47,22 @@ async def charge(event: Event, tx: asyncpg.Connection) -> None:
     if price is None:
         raise LookupError("this customer has no price")  # Only this customer's logs then wait.
     await tx.execute(
-        "INSERT INTO invoice_lines VALUES ($1, $2, $3, $4)",
+        "INSERT INTO invoice_lines VALUES ($1, $2, $3, $4, $5)",
         event.installation,
         event.log_id,
+        event.sequence,
         event.run_id,
         price,
+    )
+
+
+@app.on_reset("invoices")
+async def forget_lines(tx: asyncpg.Connection, scope: ReplayScope) -> None:
+    await tx.execute(
+        """
+        DELETE FROM invoice_lines USING unnest($1::text[], $2::bigint[]) scope (log_id, after)
+        WHERE invoice_lines.log_id = scope.log_id AND sequence > scope.after
+        """,
+        list(scope.after),
+        list(scope.after.values()),
     )

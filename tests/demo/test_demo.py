@@ -12,6 +12,7 @@ import aiohttp
 import psutil
 import pytest
 
+from examples import billing
 from followd import FollowdError
 from followd.demo import handlers
 from followd.demo.check import discrepancies
@@ -75,8 +76,7 @@ async def test_kept_running_it_can_be_played_with(dsn, db):
 
 async def test_a_lost_effect_fails_the_demo(dsn, db):
     await db.execute(
-        "CREATE TABLE charges (log_id text, run_id text, outcome text, cents int, at timestamptz);"
-        "CREATE RULE lose AS ON INSERT TO charges DO INSTEAD NOTHING"
+        f"{billing.TABLES}; CREATE RULE lose AS ON INSERT TO charges DO INSTEAD NOTHING"
     )
     said = []
     with pytest.raises(FollowdError, match="check failed"):

@@ -36,7 +36,8 @@ async def test_billing_charges_once_also_after_a_replay(cloud, wardrik, db, foll
     await follow(billing.app)
     await db.until("SELECT count(*) = 2 FROM charges")
     assert await db.rows(charges) == expected
-    await db.execute("UPDATE charges SET cents = 0")
+    await db.execute("UPDATE charges SET cents = 0 WHERE log_id = 's'")
+    await cli("erase", "agents/a")
     assert (await cli("replay", "examples.billing:app", "billing")).status == 0
     await db.drained()
     assert await db.rows(charges) == expected
@@ -53,6 +54,11 @@ async def test_each_customer_is_billed_at_its_own_price(cloud, db, follow, cli, 
     await db.until("SELECT count(*) = 3 FROM invoice_lines")
     totals = "SELECT customer, sum(cents) FROM invoice_lines GROUP BY 1 ORDER BY 1"
     assert await db.rows(totals) == [("acme", 50), ("beta", 40)]
+    await db.execute("UPDATE customers SET cents_a_run = 30")
+    replay = ("replay", "examples.customers:app", "invoices", "--installation", "acme")
+    assert (await cli(*replay, "--since", "7d", WAMP_TOKEN=None)).status == 0
+    await db.drained()
+    assert await db.rows(totals) == [("acme", 60), ("beta", 40)]
     # Both commands need the pool that the lifespan makes.
     verify, doctor = await asyncio.gather(
         cli("verify", "--app", "examples.customers:app", WAMP_TOKEN=None),
