@@ -291,6 +291,8 @@ async def test_swapped_tokens_put_nothing_under_the_wrong_name(
     acme.append("a2"), beta.append("b2")
     for name in ("acme", "beta"):
         await logs.seen("installation_unproven", installation=name)
+    refusal = await logs.seen("installation_unproven", installation="acme")
+    assert "is a token of the installation beta" in refusal["error"]
     listed[:] = right
     await db.effects(4)
     assert seen == {"a": "acme", "a2": "acme", "b": "beta", "b2": "beta"}

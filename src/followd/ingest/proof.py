@@ -167,6 +167,8 @@ class Proof:
         if witnesses := await self._store.witnesses(standing.accepted_at, unread=unread):
             if await self._ask(source, standing, witnesses):
                 return True
+            if holder := await self._store.other_holder(fingerprint(source.origin, token)):
+                raise self._of_another(holder)
             raise self._refusal(f"it shows none of the {len(witnesses)} logs last stored")
         former = standing.accepted_at and await self._store.witnesses(None, unread=unread)
         if former:
