@@ -3,6 +3,7 @@
 import aiohttp
 import pytest
 
+from followd.testing.wamp import Limits
 from tests.support.database import upto
 
 FAIL_WRITES = """
@@ -101,6 +102,27 @@ async def test_pages_that_fail_while_notices_come(cloud, db, follow, app, status
     cloud.faults.clear()
     assert await db.effects(1) == {"s": [1]}
     await status("Caught up")
+
+
+@pytest.mark.parametrize("limits", [Limits.unlimited(notice_interval=0.01, keep_alive=0.05)])
+async def test_notices_that_stay_unreadable(cloud, db, follow, app, logs, status, monkeypatch):
+    with monkeypatch.context() as changed_format:
+        changed_format.setattr("followd.testing.wamp.wire.notice", lambda *_: b"{")
+        changed_format.setattr("followd.sources.wamp.notices.backoff", lambda *_, **__: 0.1)
+        cloud.append("s")
+        cloud.append("t")
+        await follow(app)
+        await logs.seen("source_unavailable")
+        await status(", stalled,", "wamp cannot be followed: its notices cannot be read")
+    cloud.faults.shut_down_streams(0)
+    assert await db.effects(2) == {"s": [1], "t": [1]}
+    await status("Caught up")
+
+
+async def test_a_log_whose_id_is_refused(cloud, follow, app, status):
+    cloud.append("odd#2")
+    await follow(app)
+    assert "Caught up" not in await status("log odd#2 is not followed")
 
 
 async def test_a_source_that_was_removed_can_be_retired(

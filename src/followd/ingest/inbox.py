@@ -17,6 +17,7 @@ from followd.text import printable
 
 LONGEST_ADDRESS = 2400
 """In bytes: what a Postgres index can hold."""
+_ID_RULE = f"an id must be printable, within {LONGEST_ADDRESS} bytes, and not end in #N"
 _SUCCESSOR = re.compile(r"#\d+$")
 _NOTICES_A_WRITE = 500
 _DAY = 86400
@@ -48,7 +49,12 @@ class Inbox:
         on_connection: Callable[[bool, SourceError | None], None],
     ) -> None:
         self.watermark = checkpoint.watermark
-        self.shortcomings: list[str] = []
+        self._source_shortcomings: list[str] = []
+        self.error: SourceError | None = None
+        """Set while notices keep being malformed and no sweep has made up for them."""
+        self._has_missed = False
+        source = resources.source
+        self._named = {"source": source.name, "installation": source.installation}
         self._logs = resources.logs
         self._unheard: set[str] = set()
         """The stored logs that the source asked for, and has shown no head of so far."""
@@ -73,6 +79,12 @@ class Inbox:
         self._saving = False
         self._blocked_seconds = resources.shared.blocked_seconds
         self._blocked_when_heard = self._blocked_seconds()
+
+    @property
+    def shortcomings(self) -> list[str]:
+        """What is not followed although the source is connected."""
+        refused = [f"log {each} is not followed: {_ID_RULE}" for each in islice(self._refused, 3)]
+        return self._source_shortcomings + refused
 
     @property
     def sweep_due(self) -> bool:
@@ -108,8 +120,7 @@ class Inbox:
         self._metrics.malformed_notices.inc()
         if (shown := printable(address, 200)) not in self._refused:
             self._refused.add(shown)
-            remedy = f"an id must be printable, within {LONGEST_ADDRESS} bytes, and not end in #N"
-            log.error("log_not_followed", log_id=shown, remedy=remedy)
+            log.error("log_not_followed", log_id=shown, remedy=_ID_RULE)
 
     def mark(self, watermark: str) -> None:
         self.watermark = self._unsaved_watermark = watermark
@@ -142,21 +153,26 @@ class Inbox:
         while self._unheard:
             self.announce(Notice(self._unheard.pop(), 0, live=False, must_reread=True))
         self._metrics.sweeps.inc()
+        self._has_missed, self.error = False, None
         self._sweep_at = time.monotonic() + self._sweep_interval
         self._unsaved_sweep = True
         self._on_change()
 
     def malformed(self) -> None:
         self._metrics.malformed_notices.inc()
-        if not self.sweep_due:
+        if not self._has_missed:
             log.warning("notice_malformed", remedy="none needed: a sweep follows")
+        elif not self.error:
+            self.error = SourceError("its notices cannot be read, so new Events may be missing")
+            log.error("source_unavailable", **self._named, error=str(self.error))
+        self._has_missed = True
         self._owe_sweep()
 
     def falls_short(self, shortcomings: list[str]) -> None:
         for shortcoming in shortcomings:
-            if shortcoming not in self.shortcomings:
+            if shortcoming not in self._source_shortcomings:
                 log.warning("source_limited", remedy=shortcoming)
-        self.shortcomings = list(shortcomings)
+        self._source_shortcomings = list(shortcomings)
 
     def connected(self) -> None:
         self._on_connection(True, None)

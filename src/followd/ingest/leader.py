@@ -66,7 +66,8 @@ class Leader:
 
     @property
     def error(self) -> SourceError | None:
-        return self._stream_error or self.jobs.requests.lasting_outage
+        unreadable = None if self._inbox is None else self._inbox.error
+        return self._stream_error or self.jobs.requests.lasting_outage or unreadable
 
     @property
     def caught_up(self) -> bool:
