@@ -127,12 +127,40 @@ tests:
     input_series:
       - *alive
       - *ready
+      - {series: 'followd_replicas{job="followd", instance="a"}', values: 2x9 stale}
     promql_expr_test:
-      - {eval_time: 9m, expr: *firing, exp_samples: []}
-      - eval_time: 11m
+      - {eval_time: 14m, expr: *firing, exp_samples: []}
+      - eval_time: 22m
+        expr: *firing
+        exp_samples: &no_figures
+          - {labels: '{alertname="FollowdFiguresMissing", severity="warning"}', value: 1}
+
+  - name: the figures come only now and then
+    interval: 1m
+    input_series:
+      - *alive
+      - *ready
+      - {series: 'followd_replicas{job="followd", instance="a"}', values: 2 stale _x4 2 stale _x4 2 stale _x4 2 stale}
+    promql_expr_test:
+      - {eval_time: 20m, expr: *firing, exp_samples: *no_figures}
+
+  - name: a scrape without the figures hides no lag or failure
+    interval: 1m
+    input_series:
+      - *alive
+      - *connected
+      - {series: 'followd_ingest_lag_seconds{job="followd", instance="a", source="wamp", lane="live"}', values: &patchy 99x2 stale 99x2 stale 99x2 stale 99x2 stale 99x2}
+      - {series: 'followd_logs_set_aside{job="followd", instance="a", source="wamp"}', values: *patchy}
+      - {series: 'followd_handler_failing_logs{job="followd", instance="a", handler="billing"}', values: *patchy}
+      - {series: 'followd_handler_lag_seconds{job="followd", instance="a", handler="mail", lane="live"}', values: *patchy}
+    promql_expr_test:
+      - eval_time: 17m
         expr: *firing
         exp_samples:
-          - {labels: '{alertname="FollowdFiguresMissing", severity="warning"}', value: 1}
+          - {labels: '{alertname="FollowdIngestLag", severity="critical", source="wamp"}', value: 1}
+          - {labels: '{alertname="FollowdLogSetAside", severity="warning", source="wamp"}', value: 1}
+          - {labels: '{alertname="FollowdHandlerFailing", severity="critical", handler="billing"}', value: 1}
+          - {labels: '{alertname="FollowdHandlerLag", severity="critical", handler="mail"}', value: 1}
 
   - name: nobody leads
     interval: 1m
@@ -207,17 +235,18 @@ tests:
         exp_samples:
           - {labels: '{alertname="FollowdLogSetAside", severity="warning", source="wamp"}', value: 1}
 
-  - name: a loss fires for an hour
+  - name: a loss fires for an hour, and a restart does not end it
     interval: 1m
     input_series:
       - *alive
-      - {series: 'followd_last_loss_timestamp_seconds{job="followd", instance="a", source="wardrik"}', values: 0+0x9 600+0x90}
+      - {series: 'followd_last_loss_timestamp_seconds{job="followd", instance="a", source="wardrik"}', values: 0+0x9 600+0x9 stale _x4 600+0x90}
     promql_expr_test:
       - {eval_time: 9m, expr: *firing, exp_samples: []}
       - eval_time: 10m
         expr: *firing
-        exp_samples:
+        exp_samples: &lost
           - {labels: '{alertname="FollowdEventsLost", severity="critical", source="wardrik"}', value: 1}
+      - {eval_time: 23m, expr: *firing, exp_samples: *lost}
       - {eval_time: 71m, expr: *firing, exp_samples: []}
 
   - name: the source throttles
@@ -245,18 +274,43 @@ tests:
         exp_samples:
           - {labels: '{alertname="FollowdRequestsFailing", severity="warning", source="wamp"}', value: 1}
 
-  - name: a notice is malformed
+  - name: a malformed notice that a sweep makes up for is quiet, but a third one is not
     interval: 1m
     input_series:
       - *alive
-      - {series: 'followd_malformed_notices_total{job="followd", instance="a", source="wamp"}', values: 0+0x4 1+0x60}
+      - {series: 'followd_malformed_notices_total{job="followd", instance="a", source="wamp"}', values: 0x34 1x39 2x4 3x4 4x60}
+      - {series: 'followd_sweeps_total{job="followd", instance="a", source="wamp"}', values: 1x35 2x39 3x4 4x4 5x60}
     promql_expr_test:
-      - {eval_time: 4m, expr: *firing, exp_samples: []}
-      - eval_time: 6m
+      - {eval_time: 50m, expr: *firing, exp_samples: []}
+      - eval_time: 96m
+        expr: *firing
+        exp_samples: &malformed
+          - {labels: '{alertname="FollowdMalformedNotices", severity="warning", source="wamp"}', value: 1}
+      - {eval_time: 120m, expr: *firing, exp_samples: []}
+
+  - name: no sweep makes up for a malformed notice
+    interval: 1m
+    input_series:
+      - *alive
+      - {series: 'followd_malformed_notices_total{job="followd", instance="a", source="wamp"}', values: 0x4 1x60}
+      - {series: 'followd_sweeps_total{job="followd", instance="a", source="wamp"}', values: 1x60}
+    promql_expr_test:
+      - {eval_time: 16m, expr: *firing, exp_samples: *malformed}
+
+  - name: brief failures and backfills hide no lag
+    interval: 1m
+    input_series:
+      - *alive
+      - *billing_lags
+      - *mail_lags
+      - {series: 'followd_handler_failing_logs{job="followd", instance="a", handler="billing"}', values: &brief 0x5 1 0x5 1 0x5 1}
+      - {series: 'followd_handler_held{job="followd", instance="a", handler="mail"}', values: *brief}
+    promql_expr_test:
+      - eval_time: 15m
         expr: *firing
         exp_samples:
-          - {labels: '{alertname="FollowdMalformedNotices", severity="warning", source="wamp"}', value: 1}
-      - {eval_time: 40m, expr: *firing, exp_samples: []}
+          - {labels: '{alertname="FollowdHandlerLag", severity="critical", handler="billing"}', value: 1}
+          - {labels: '{alertname="FollowdHandlerLag", severity="critical", handler="mail"}', value: 1}
 
   - name: a failing handler pages once
     interval: 1m

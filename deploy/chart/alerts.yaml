@@ -1,5 +1,6 @@
 # Prometheus loads this file as it is. The chart narrows each job selector to its own release.
 # Every replica reports the same figures about the store, hence `max`.
+# A slow Postgres leaves them out of some scrapes. `last_over_time` keeps that from restarting `for`.
 # Only `critical` is meant to page.
 groups:
   - name: followd
@@ -39,12 +40,13 @@ groups:
 
       - alert: FollowdFiguresMissing
         expr: |
-          max by (namespace, job) (followd_database_up{job="followd"}) == 1
-          unless on (namespace, job) followd_replicas{job="followd"}
-        for: 10m
+          sum by (namespace, job) (sum_over_time(followd_database_up{job="followd"}[10m])) > 0
+          unless sum by (namespace, job) (sum_over_time(followd_database_up{job="followd"}[10m]))
+            <= 2 * sum by (namespace, job) (count_over_time(followd_replicas{job="followd"}[10m]))
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Lag and failures cannot be read, so their alerts cannot fire.
+          summary: Most scrapes cannot read lag and failures, so their alerts may not fire.
           runbook_url: docs/runbook.md#followdfiguresmissing
 
       - alert: FollowdNoLeader
@@ -74,7 +76,7 @@ groups:
 
       - alert: FollowdIngestLag
         expr: |
-          max by (namespace, job, source) (followd_ingest_lag_seconds{job="followd", lane="live"}) > 60
+          max by (namespace, job, source) (last_over_time(followd_ingest_lag_seconds{job="followd", lane="live"}[2m])) > 60
           and on (namespace, job, source) followd_source_up{job="followd"} == 1
           unless on (namespace, job, source)
             2 * sum by (namespace, job, source) (max by (namespace, job, source, state) (followd_installations{job="followd", state=~"behind|stalled"}))
@@ -119,7 +121,7 @@ groups:
           runbook_url: docs/runbook.md#followdbackfillstalled
 
       - alert: FollowdLogSetAside
-        expr: max by (namespace, job, source) (followd_logs_set_aside{job="followd"}) > 0
+        expr: max by (namespace, job, source) (last_over_time(followd_logs_set_aside{job="followd"}[2m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -127,7 +129,7 @@ groups:
           runbook_url: docs/runbook.md#followdlogsetaside
 
       - alert: FollowdEventsLost
-        expr: time() - max by (namespace, job, source) (followd_last_loss_timestamp_seconds{job="followd"} > 0) < 3600
+        expr: time() - max by (namespace, job, source) (last_over_time(followd_last_loss_timestamp_seconds{job="followd"}[1h]) > 0) < 3600
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.source }} dropped Events before followd had read them."
@@ -151,8 +153,14 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.source }} fail."
           runbook_url: docs/runbook.md#followdrequestsfailing
 
+      # One or two that a sweep has made up for need nobody. `increase` extrapolates, hence 2.5.
       - alert: FollowdMalformedNotices
-        expr: sum by (namespace, job, source) (increase(followd_malformed_notices_total{job="followd"}[30m])) > 0
+        expr: |
+          sum by (namespace, job, source) (increase(followd_malformed_notices_total{job="followd"}[30m])) > 0
+          unless (
+            sum by (namespace, job, source) (increase(followd_malformed_notices_total{job="followd"}[30m])) < 2.5
+            and sum by (namespace, job, source) (increase(followd_sweeps_total{job="followd"}[30m])) > 0)
+        for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.source }} sent notices that followd cannot read."
@@ -160,7 +168,7 @@ groups:
 
       - alert: FollowdHandlerFailing
         expr: |
-          max by (namespace, job, handler) (followd_handler_failing_logs{job="followd"}) > 0
+          max by (namespace, job, handler) (last_over_time(followd_handler_failing_logs{job="followd"}[2m])) > 0
           unless on (namespace, job, handler) (
             followd_handler_paused{job="followd"} == 1 or followd_handler_replicas{job="followd"} == 0)
         for: 5m
@@ -170,12 +178,13 @@ groups:
           runbook_url: docs/runbook.md#followdhandlerfailing
 
       # In a first run, a replay or a pause, the handler is `held` and lag is to be expected.
+      # Only a hold or a failure that lasts excuses it, since each brief one would restart `for`.
       - alert: FollowdHandlerLag
         expr: |
-          max by (namespace, job, handler) (followd_handler_lag_seconds{job="followd", lane="live"}) > 60
+          max by (namespace, job, handler) (last_over_time(followd_handler_lag_seconds{job="followd", lane="live"}[2m])) > 60
           unless on (namespace, job, handler) (
-            followd_handler_held{job="followd"} == 1
-            or followd_handler_failing_logs{job="followd"} > 0
+            min_over_time(followd_handler_held{job="followd"}[2m]) == 1
+            or min_over_time(followd_handler_failing_logs{job="followd"}[5m]) > 0
             or followd_handler_replicas{job="followd"} == 0)
           unless on (namespace, job, handler) (
             2 * followd_handler_installations_behind{job="followd"} <= on (namespace, job) group_left
