@@ -33,7 +33,7 @@ async def refuse(db, table, code, message):
     )
 
 
-async def test_a_full_disk_is_not_blamed_on_the_source(cloud, db, follow, app, logs, status):
+async def test_a_full_disk_is_not_blamed_on_the_source(cloud, db, follow, app, cli, logs, status):
     table, entry = "pages", "ingest_interrupted"
     follower = await follow(app)
     await db.execute(FAIL_WRITES)
@@ -44,6 +44,8 @@ async def test_a_full_disk_is_not_blamed_on_the_source(cloud, db, follow, app, l
     code, why = await get(follower, "readyz")
     assert (code, "No space left" in why) == (503, True)
     assert "followd_database_up 0.0" in (await get(follower, "metrics"))[1]
+    doctor = await cli("doctor")
+    assert (doctor.status, "No space left" in doctor.out) == (1, True)
 
     await refuse(db, table, "io_error", "Input/output error")
     assert "Input/output" in (await logs.seen(entry, 2))["error"]

@@ -3,7 +3,8 @@
 import time
 from collections.abc import AsyncIterator
 
-from followd.admin.check_result import CheckResult, ok, warn
+from followd.admin.check_result import CheckResult, fail, ok, warn
+from followd.admin.health import faults_of
 from followd.errors import FollowdError
 from followd.postgres import search_path
 from followd.postgres.database import Database
@@ -66,6 +67,10 @@ async def check_database(
     await require_current(database)
     yield ok(f"the schema {database.schema!r} is up to date")
     summary = await read_summary(database)
+    # These checks write nothing, so only a running replica can tell of a full disk.
+    for replica in summary.replicas:
+        for fault in faults_of(replica):
+            yield fail(fault)
     stuck = sum(s.set_aside for s in summary.sources) + sum(h.failing for h in summary.handlers)
     if stuck:
         yield warn(f"logs that are set aside or failing: {stuck}; see `followd status`")

@@ -1,16 +1,20 @@
 """Judging a `Status`: the verdict, and each problem with the commands that remedy it."""
 
+import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 from followd.admin.status import Failure, Installation, SetAside, Status
 from followd.admin.wording import command_line, counted, duration, some_of, whose, without_name
 from followd.installation import DEFAULT, label
-from followd.store.summary import HandlerSummary, SourceSummary
+from followd.store.summary import HandlerSummary, ReplicaSummary, SourceSummary
 from followd.text import printable
 
 _ACCEPTABLE_LAG = 5.0
+_RECENT_LOSS = timedelta(hours=1)
+"""The alert FollowdEventsLost fires for as long."""
+_FAILING_REQUEST = re.compile(r"cannot be read after \d+ \((?!HTTP 404|HTTP 410)")
 
 
 class Verdict(NamedTuple):
@@ -52,14 +56,18 @@ def problems(status: Status) -> Iterator[Problem]:
         yield Problem(f"{status.installation} is of a source that is no longer followed.")
     for source in status.sources:
         yield from _source_problems(status, source)
+        if source.last_loss_at and datetime.now(UTC) - source.last_loss_at < _RECENT_LOSS:
+            yield Problem(
+                f"{source.name} dropped Events before followd had read them, as found "
+                f"{_ago(source.last_loss_at)} ago. They cannot be fetched again, and are on record."
+            )
     for replica in status.replicas:
         if replica.blocked_by:
             yield Problem(
                 f"{printable(replica.host)} is blocked by {printable(replica.blocked_by)}; "
                 "move that work to asyncio.to_thread."
             )
-        for fault in replica.faults:
-            yield Problem(f"On {printable(replica.host)}, {printable(fault, 700)}")
+        yield from map(Problem, faults_of(replica))
     for refusal in status.refusals:
         yield Problem(
             f"{printable(refusal.host)} does not follow "
@@ -76,6 +84,10 @@ def problems(status: Status) -> Iterator[Problem]:
     yield from _more(set_aside - len(status.set_aside), "log", "set aside")
     for handler in status.handlers:
         yield from _handler_problems(status, handler)
+
+
+def faults_of(replica: ReplicaSummary) -> list[str]:
+    return [f"On {printable(replica.host)}, {printable(fault, 700)}" for fault in replica.faults]
 
 
 def _source_problems(status: Status, source: SourceSummary) -> Iterator[Problem]:
@@ -119,6 +131,8 @@ def _source_problems(status: Status, source: SourceSummary) -> Iterator[Problem]
 def _effect_of_accepting(log: SetAside) -> str:
     if log.source == "wardrik" and "(HTTP 403):" in log.reason:
         return "stops reporting it, and gives no Event up"
+    if _FAILING_REQUEST.match(log.reason):
+        return "gives up Events that keep failing, unless the whole log does"
     return "gives those Events up"
 
 
