@@ -130,8 +130,9 @@ async def test_the_end_of_a_run_is_passed_without_waiting_out_the_silence(
     assert await db.rows("TABLE effects") == []
 
 
+@pytest.mark.parametrize("options", [QUIET, QUIET | LATE], ids=["alone", "with a delay"])
 async def test_a_run_that_ends_just_before_its_log_is_parked(
-    cloud, db, follow, client, monkeypatch
+    cloud, db, follow, client, monkeypatch, options
 ):
     park, parking = Cursors.park, asyncio.Event()
 
@@ -141,7 +142,7 @@ async def test_a_run_that_ends_just_before_its_log_is_parked(
         await park(cursors, waits)
 
     monkeypatch.setattr(Cursors, "park", late)
-    await follow(recording(quiet=QUIET | {"types": "*.run.started"}))
+    await follow(recording(quiet=options | {"types": "*.run.started"}))
     cloud.append("s", "wamp.run.started", run_id="r")
     await parking.wait()
     cloud.append("s", "wamp.run.completed", run_id="r")
@@ -218,6 +219,30 @@ async def test_a_rewind_releases_a_delay_and_never_a_silence(wardrik, brisk, db,
     )
     await db.drained()
     assert await db.rows("SELECT handler, log_id FROM effects") == [("late", "agents/a")]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "UPDATE followd.logs SET troubled_since = now()",
+        "INSERT INTO followd.acceptances VALUES ('wamp', 'default', now(), '', '[]')",
+    ],
+    ids=["muted", "another installation accepted"],
+)
+@pytest.mark.parametrize("overdue_at", ["now()", "NULL"], ids=["followed", "was off the list"])
+async def test_a_log_that_has_ended_raises_no_alarm_and_holds_up_no_follower(
+    cloud, db, follow, ending, overdue_at
+):
+    cloud.append("s")
+    await follow(recording(quiet=QUIET, next={"after": "quiet"}))
+    await db.until(PARKED, 2)
+    await db.execute(
+        f"BEGIN; {ending}; UPDATE followd.pages SET stored_at = now() - interval '2h';"
+        f" UPDATE followd.work SET look_at = now(), waits_until = {overdue_at}"
+        " WHERE look_at IS NOT NULL; COMMIT"
+    )
+    await db.drained()
+    assert await db.rows("SELECT handler, sequence FROM effects") == [("next", 1)]
 
 
 async def test_deliver_does_not_wait(dsn, db):

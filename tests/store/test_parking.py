@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from followd.event import Record
+from followd.store import registry, waits
 from followd.store.cursors import Cursors, Wait
 from followd.store.logs import Logs, new_page
 from tests.support.queue import cursor_of, handler
@@ -22,8 +23,8 @@ async def silence(start):
     await one.store("s")
     (page,) = await two.claim(quiet)
 
-    async def park():
-        wait = Wait(datetime.now(UTC) + HOUR, "source")
+    async def park(awaits="silence"):
+        wait = Wait(datetime.now(UTC) + HOUR, awaits)
         await Cursors(two.database, quiet).park([(cursor_of(page), wait)])
 
     return one, two, follower, park
@@ -57,6 +58,49 @@ async def test_a_page_ends_a_silence_while_a_follower_parks_behind_it(silence, d
         "SELECT name FROM followd.work JOIN followd.handlers ON key = handler"
         " WHERE due = '-infinity'"
     ) == [("follower",)]
+
+
+async def try_follower(replica, db, follower):
+    """Have a follower that has waited for a minute find its log blocked."""
+    await db.execute("UPDATE followd.work SET since = since - interval '1 minute'")
+    assert await replica.claim(follower) == []
+
+
+async def test_a_follower_lags_while_its_upstream_waits_for_a_return(silence, db):
+    one, _, follower, park = silence
+    await park("return")
+    await try_follower(one, db, follower)
+    owed = (await one.summary(follower)).live
+    assert (owed.logs, owed.lag_seconds >= 60) == (1, True)
+
+
+async def test_an_old_replica_parks_no_handler_whose_after_was_removed(silence, start, db):
+    old, _, follower, park = silence
+    await park()
+    await start(handler("follower"))
+    await try_follower(old, db, follower)
+    assert await db.value(PARKED) == 1
+
+
+async def test_removing_after_frees_the_rest_of_the_chain(start, db):
+    late, last = handler(delay=HOUR), handler("last", after="middle")
+    one = await start(late, handler("middle", after="h", types="other"), last)
+    await one.store("s")
+    (page,) = await one.claim(late)
+    wait = Wait(datetime.now(UTC) + HOUR, "source")
+    await Cursors(one.database, late).park([(cursor_of(page), wait)])
+    await try_follower(one, db, last)
+    assert await db.value(PARKED) == 2
+    await registry.register(one.database, [handler("middle", types="other")], {})
+    assert await one.handle(last) == [("s", 1)]
+
+
+async def test_parked_work_is_watched_although_no_handler_has_a_timing(silence, db):
+    one, _, follower, park = silence
+    await park()
+    await try_follower(one, db, follower)
+    await db.execute("UPDATE followd.handlers SET state = 'dropped' WHERE name = 'h'")
+    assert await waits.follow_timings(one.database) == (True, True)
 
 
 async def test_a_handler_goes_on_although_its_follower_is_being_postponed(start, db):

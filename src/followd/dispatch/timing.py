@@ -28,7 +28,7 @@ def sift(
         must_prove_silence = False
         if handler.quiet_for:
             next_at, missing = _next_after(handler, event, page, times)
-            # Lost Events may have come at any time, so they are no silence.
+            # Events that followd will never see may have come at any time, so they are no silence.
             if missing or (next_at and next_at - began < handler.quiet_for):
                 continue
             silence = (times.heard_until or began) - began
@@ -42,14 +42,11 @@ def sift(
 def _wait(
     handler: Handler, began: datetime, times: PageTimes, must_prove_silence: bool
 ) -> Wait | None:
-    unfollowed = times.ended or times.gone
     if must_prove_silence:
         assert handler.quiet_for
-        return Wait(began + handler.quiet_for, "return" if unfollowed else "source")
-    if (
-        not handler.delay
-        or (times.at if unfollowed else times.known_until) - began >= handler.delay
-    ):
+        return Wait(began + handler.quiet_for, "return" if times.gone else "silence")
+    known_until = times.at if times.ended or times.gone else times.known_until
+    if not handler.delay or known_until - began >= handler.delay:
         return None
     return Wait(began + handler.delay, "clock" if times.ended else "source")
 

@@ -26,7 +26,7 @@ class Wait(NamedTuple):
     """Why a log's next Event is not handled yet. `park` in waits.sql explains the fields."""
 
     until: datetime
-    awaits: Literal["source", "clock", "return"]
+    awaits: Literal["source", "clock", "silence", "return"]
 
 
 class Cursors:

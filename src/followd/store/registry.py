@@ -15,9 +15,11 @@ from followd.text import nearest, printable
 _NOW_REACHES_BACK = timedelta(seconds=5)
 """So that `start="now"` misses nothing if the source's clock is a little behind Postgres's."""
 
+# The handlers after this one may have been waiting for its former upstream too.
 _MAKE_DUE = """
 SELECT cardinality(@fn.unpark(ARRAY(
-    SELECT ctid FROM @schema.work WHERE handler = $1 AND (due > now() OR look_at IS NOT NULL))))
+    SELECT ctid FROM @schema.work WHERE (due > now() OR look_at IS NOT NULL)
+      AND handler IN (SELECT unnest($1::integer || @fn.downstream($2))))))
 """
 
 
@@ -85,7 +87,7 @@ async def register(
                 continue
             await tx.fetch("SELECT @fn.retry_fatal($1, $2)", handler.name, handler.version)
             if row["upstream"] != handler.after:
-                await tx.fetch(_MAKE_DUE, row["key"])
+                await tx.fetch(_MAKE_DUE, row["key"], handler.name)
         known = await read_all(tx)
     rows = [known[handler.name] for handler in handlers]
     return [Registered(r["key"], r["name"], r["state"], r["registered_at"]) for r in rows]

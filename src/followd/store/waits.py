@@ -53,7 +53,7 @@ async def page_times(
 
 
 async def follow_timings(database: Database) -> tuple[bool, bool]:
-    """Returns whether any handler has a timing, and whether the store is up to date with all."""
+    """Returns whether any work is or may be parked, and whether all timings are up to date."""
     async with database.transaction(timeout=None) as tx:
         ((timed, finished),) = await tx.fetch("SELECT * FROM @fn.follow_timings()")
     return timed, finished

@@ -45,7 +45,7 @@ CREATE FUNCTION @fn.page_times(_logs bigint[], _sequences bigint[], _with_next b
 RETURNS TABLE (
     stored_at timestamptz,
     next_time timestamptz, next_stored_at timestamptz,  -- of the Event after the page, if stored
-    missing_next boolean,  -- the Events right after the page are lost, or the log stops there
+    missing_next boolean,  -- the Events right after the page are lost, or the log has ended there
     known_until timestamptz, heard_until timestamptz, ended boolean, gone boolean, at timestamptz
 ) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off
 SET plan_cache_mode = force_generic_plan SET jit = off AS $$
@@ -56,7 +56,7 @@ BEGIN
     RETURN QUERY
     SELECT page.stored_at, (following.head ->> 'at')::timestamptz, following.stored_at,
            coalesce(following.after > page.upto OR following.head -> 'l' IS NOT NULL,
-                    l.stored > page.upto OR l.state <> 'open'),
+                    l.stored > page.upto OR @fn.has_ended(l)),
            @fn.log_known_until(l, i.known_until), @fn.log_heard_until(l, i.known_until),
            @fn.has_ended(l), @fn.is_gone(l.source, l.installation, replicas, sure), now()
     FROM unnest(_logs, _sequences) WITH ORDINALITY claimed (log, sequence, n)

@@ -78,8 +78,10 @@ DECLARE
     places tid[];
     next_try timestamptz;
     postponed boolean := false;
+    -- Once a deploy has taken `after` away, an old replica must not park what the new ones may run.
     upstream_waits boolean := EXISTS (
-        SELECT FROM @schema.handlers WHERE key = ANY (_upstreams) AND timings IS NOT NULL);
+        SELECT FROM @schema.handlers WHERE key = ANY (_upstreams)
+          AND CASE WHEN timings IS NOT NULL THEN _handler = ANY (@fn.downstream(name)) END);
 BEGIN
     FOREACH one IN ARRAY _logs LOOP
         IF upstream_waits AND @fn.park_behind(_handler, _upstreams, one) THEN

@@ -10,9 +10,11 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT _source || ' ' || _installation
 $$;
 
--- Parks each log whose cursor is still at its position. `_awaits` is 'source' for work that needs
--- its log known up to `_until`, and 'clock' for work that needs only the time to come. With
--- 'return' it needs the first too, but is never overdue, since nobody follows the log.
+-- Parks each log whose cursor is still at its position. `_awaits` says what its Event needs:
+--   'clock'    only that `_until` comes;
+--   'source'   that its log is known up to `_until`;
+--   'silence'  that too, and that no other Event has come by then;
+--   'return'   a silence, which is never overdue, since the log's installation is gone.
 CREATE FUNCTION @fn.park(
     _name text, _epoch text, _generation integer, _replica text, _timing jsonb,
     _logs bigint[], _positions bigint[], _until timestamptz[], _awaits text[]
@@ -21,7 +23,7 @@ SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     one record;
     handler_key integer := (SELECT key FROM @schema.handlers WHERE name = _name);
-    parked bigint[] := '{}';
+    silent bigint[] := '{}';
 BEGIN
     -- If a crash forgets this, the work is only decided again.
     PERFORM set_config('synchronous_commit', 'off', true);
@@ -44,15 +46,14 @@ BEGIN
             waits_in = CASE WHEN one.awaits = 'clock' THEN ''
                             ELSE @fn.waits_in(one.source, one.installation) END
         WHERE log = one.log AND handler = handler_key AND upto > one.position;
-        parked := parked || one.log;
+        IF one.awaits IN ('silence', 'return') THEN silent := silent || one.log; END IF;
     END LOOP;
-    IF _timing ? 'delay' THEN RETURN; END IF;
 
     -- A silence is awaited only after a log's last Event. If another has been stored since the claim,
     -- or is being stored, `unpark_grown` came too early to find this work. Any later page waits for
     -- these locks, which come last so that the wait is brief.
     PERFORM @fn.unpark(ARRAY(
-        SELECT w.place FROM unnest(parked) log
+        SELECT w.place FROM unnest(silent) log
         LEFT JOIN LATERAL (  -- Backwards, as in current_rows.sql.
             SELECT stored FROM @schema.logs WHERE key BETWEEN log AND log
             ORDER BY key DESC LIMIT 1 FOR SHARE SKIP LOCKED) l ON true
@@ -61,13 +62,14 @@ BEGIN
 END $$;
 
 -- Parks a log's work beside that of an upstream which is parked before it. Returns whether it did.
+-- An upstream that awaits a return may wait for good, so work behind that stays in the queue, as lag.
 CREATE FUNCTION @fn.park_behind(_handler integer, _upstreams integer[], _log bigint)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     ahead @schema.work;
 BEGIN
     -- As in `pin_upstream`, the lock makes the upstream's next `advance` see what is parked here.
-    SELECT * INTO ahead FROM @schema.work WHERE look_at IS NOT NULL AND ctid = ANY (ARRAY(
+    SELECT * INTO ahead FROM @schema.work WHERE waits_until IS NOT NULL AND ctid = ANY (ARRAY(
         SELECT w.place FROM unnest(_upstreams) upstream, @fn.work_in(_log, upstream) w
         WHERE w.after <= @fn.passed(_handler, _log) AND w.due = '-infinity'))
     LIMIT 1 FOR KEY SHARE SKIP LOCKED;
@@ -169,7 +171,7 @@ BEGIN
         INTO ready, behind
         FROM (SELECT w.ctid AS place, (
                   SELECT @fn.log_known_until(l, one.until) >= coalesce(w.waits_until, w.look_at)
-                         OR @fn.has_ended(l) AND w.waits_until IS NOT NULL
+                         OR @fn.has_ended(l)
                   FROM @fn.current_log(w.log) l) AS known
               FROM @schema.work w
               WHERE w.waits_in = @fn.waits_in(one.source, one.name) AND w.look_at <= one.until
@@ -235,7 +237,8 @@ BEGIN
 END $$;
 
 -- Keeps `handlers.timings` to what the replicas run. Work was parked by the old ones, so a change
--- unparks all of it. `timed` says whether any handler has a timing; `finished`, that none is stale.
+-- unparks all of it. `timed` says whether any work is or may be parked; `finished`, that no timing
+-- is stale.
 CREATE FUNCTION @fn.follow_timings(OUT timed boolean, OUT finished boolean)
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -265,7 +268,8 @@ BEGIN
             finished := false;
         END IF;
     END LOOP;
-    timed := EXISTS (SELECT FROM @schema.handlers WHERE timings IS NOT NULL AND state <> 'dropped');
+    timed := EXISTS (SELECT FROM @schema.handlers WHERE timings IS NOT NULL AND state <> 'dropped')
+        OR EXISTS (SELECT FROM @fn.awaited());
 END $$;
 
 -- The parked work whose wait is over. It is lag, like the work in the queue.
