@@ -274,7 +274,7 @@ async def test_deadly_events_start_no_crash_loop(cloud, db, launch, store, proje
         assert await replica.exited() == 1
         replica = await launch("handlers:app")
     await db.until("SELECT every(retry_asked_at IS NULL) FROM followd.omissions")
-    tries = await db.rows("SELECT settled_by::json ->> 'outcome' FROM followd.omissions ORDER BY 1")
+    tries = await db.rows("SELECT latest_try ->> 'outcome' FROM followd.omissions ORDER BY 1")
     assert tries == [("died",), ("withdrawn",), ("withdrawn",)]
     cloud.append("fine")
     assert await db.effects(1) == {"fine": [1]}

@@ -147,7 +147,7 @@ async def _clear(tx: Queries, key: int, state: str) -> None:
     await tx.fetch("DELETE FROM @schema.suspects WHERE handler = $1", key)
     await tx.fetch(
         """
-        UPDATE @schema.omissions SET retry_asked_at = NULL, settled_by = '{"outcome": "ahead"}'
+        UPDATE @schema.omissions SET retry_asked_at = NULL, latest_try = '{"outcome": "ahead"}'
         WHERE kind = 'skip' AND retry_asked_at IS NOT NULL
           AND handler = (SELECT name FROM @schema.handlers WHERE key = $1)
         """,

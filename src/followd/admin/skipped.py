@@ -69,7 +69,7 @@ WITH open AS (
 asked AS (
     UPDATE @schema.omissions o SET
         retry_asked_at = CASE WHEN outcome IS NULL THEN now() END,
-        settled_by = jsonb_build_object(
+        latest_try = jsonb_build_object(
             'outcome', outcome, 'deaths', deaths,
             'most_deaths', greatest(deaths + 1, {DEATHS_TO_CONVICT}))
     FROM open WHERE o.log = open.log AND o.upto = open.upto AND NOT is_asked
@@ -94,7 +94,7 @@ JOIN @schema.logs l ON l.key = wanted.log, LATERAL (
                 WHEN o.settled_by = 'retry' THEN 'done' ELSE 'replayed' END, t.error, t.traceback
     FROM @schema.omissions o, @fn.latest_try(o) t
     WHERE o.log = wanted.log AND o.handler = $1 AND o.upto = wanted.upto
-    ORDER BY o.settled_by IS NULL, o.at DESC LIMIT 1) last
+    ORDER BY o.settled_at IS NULL AND o.latest_try IS NULL, o.at DESC LIMIT 1) last
 ORDER BY 1, 2
 """
 

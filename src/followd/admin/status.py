@@ -151,7 +151,7 @@ set_aside AS (
     ORDER BY troubled_since LIMIT $1),
 omissions AS (
     SELECT o.kind, l.log_id, o.handler, o.after + 1 AS first, o.upto AS last, o.reason, o.at,
-           CASE WHEN o.settled_at IS NOT NULL THEN o.settled_by END AS settled_by, l.installation
+           o.settled_by, l.installation
     FROM unnest('{skip,gap,loss,rewind}'::text[]) wanted, LATERAL (
         SELECT * FROM @schema.omissions WHERE kind = wanted
           AND ($2 IS NULL OR log IN (SELECT key FROM @schema.logs WHERE installation = $2))

@@ -103,7 +103,7 @@ async def settle_all_skips(tx: Queries, name: str) -> None:
     await tx.fetch(
         """
         UPDATE @schema.omissions o
-        SET settled_at = now(), settled_by = 'replay', retry_asked_at = NULL
+        SET settled_at = now(), settled_by = 'replay', retry_asked_at = NULL, latest_try = NULL
         FROM @schema.handlers h
         WHERE h.name = $1 AND o.kind = 'skip' AND o.handler = $1 AND o.settled_at IS NULL
           AND o.upto > @fn.restart_point(o.log, h.start_at, NULL)

@@ -69,7 +69,7 @@ class CursorsAndSkips(Cursors):
         """
         calls: int | None = await self._db.value(
             """
-            UPDATE @schema.omissions o SET settled_by = settled_by::jsonb || jsonb_build_object(
+            UPDATE @schema.omissions o SET latest_try = latest_try || jsonb_build_object(
                 'replica', $4::text, 'token', $5::text, 'held_until', now() + $6,
                 'deaths', $7::integer, 'calls', coalesce((@fn.latest_try(o)).calls, 0) + 1)
             WHERE log = $2 AND handler = $1 AND upto = $3 AND retry_asked_at IS NOT NULL

@@ -207,7 +207,8 @@ CREATE TABLE @schema.omissions (
     -- For a skip: when `retry --skipped` asked for it, and when and how it was made up for.
     retry_asked_at timestamptz,
     settled_at timestamptz,
-    settled_by text  -- 'retry' or 'replay'; until then, the latest try (functions/skips.sql)
+    settled_by text,  -- 'retry' or 'replay'
+    latest_try jsonb  -- while the skip is open; see functions/skips.sql
 );
 
 ALTER TABLE @schema.omissions REPLICA IDENTITY FULL;

@@ -79,7 +79,8 @@ BEGIN
     DELETE FROM @schema.suspects s USING unnest(_logs) back (log)
     WHERE s.handler = _handler AND s.log = back.log AND s.deaths = 0;
 
-    UPDATE @schema.omissions o SET settled_at = now(), settled_by = 'replay', retry_asked_at = NULL
+    UPDATE @schema.omissions o
+    SET settled_at = now(), settled_by = 'replay', retry_asked_at = NULL, latest_try = NULL
     FROM unnest(_logs, _afters) back (log, after)
     WHERE o.log = back.log AND o.upto > back.after AND o.settled_at IS NULL
       AND o.handler = (SELECT name FROM @schema.handlers WHERE key = _handler);

@@ -1,7 +1,7 @@
 -- Running skipped Events out of order. store/skips.py calls these.
 --
 -- A skip is a row of `omissions`. `retry_asked_at` is set from the request until a try has ended.
--- Until the skip is settled, `settled_by` holds the latest try, as the JSON of a `skip_try`.
+-- Until the skip is settled, `latest_try` holds the JSON of a `skip_try`.
 
 CREATE TYPE @fn.skip_try AS (
     outcome text,  -- NULL until it has ended
@@ -14,8 +14,7 @@ CREATE TYPE @fn.skip_try AS (
 
 CREATE FUNCTION @fn.latest_try(_skip @schema.omissions) RETURNS @fn.skip_try
 LANGUAGE sql STABLE AS $$
-    SELECT jsonb_populate_record(
-        NULL::@fn.skip_try, CASE WHEN _skip.settled_at IS NULL THEN _skip.settled_by::jsonb END)
+    SELECT jsonb_populate_record(NULL::@fn.skip_try, _skip.latest_try)
 $$;
 
 -- Whether the handler has passed the Event. If not, it was reset since, and the Event may yet come
@@ -28,7 +27,7 @@ $$;
 -- Ends the request for one Event, and leaves its skip open.
 CREATE FUNCTION @fn.end_try(_name text, _log bigint, _sequence bigint, _try jsonb)
 RETURNS void LANGUAGE sql AS $$
-    UPDATE @schema.omissions SET retry_asked_at = NULL, settled_by = _try::text
+    UPDATE @schema.omissions SET retry_asked_at = NULL, latest_try = _try
     WHERE log = _log AND handler = _name AND upto = _sequence AND retry_asked_at IS NOT NULL
 $$;
 
@@ -69,7 +68,7 @@ BEGIN
         PERFORM @fn.end_try(
             _name, _log, skip.upto, jsonb_build_object('outcome', 'died', 'deaths', skip.deaths));
         -- The others may be as deadly, and there may be thousands.
-        UPDATE @schema.omissions o SET retry_asked_at = NULL, settled_by = jsonb_build_object(
+        UPDATE @schema.omissions o SET retry_asked_at = NULL, latest_try = jsonb_build_object(
             'outcome', 'withdrawn', 'deaths', (@fn.latest_try(o)).deaths)
         WHERE ctid = ANY (ARRAY(
             SELECT s.ctid FROM @schema.omissions s, @fn.latest_try(s) t
@@ -102,7 +101,8 @@ END $$;
 CREATE FUNCTION @fn.settle_skip(_log bigint, _sequence bigint, _token text, _must boolean)
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    UPDATE @schema.omissions o SET settled_at = now(), settled_by = 'retry', retry_asked_at = NULL
+    UPDATE @schema.omissions o
+    SET settled_at = now(), settled_by = 'retry', retry_asked_at = NULL, latest_try = NULL
     WHERE o.log = _log AND o.upto = _sequence AND (@fn.latest_try(o)).token = _token;
     IF _must AND NOT FOUND THEN
         RAISE serialization_failure USING MESSAGE = 'the skip was settled by someone else';

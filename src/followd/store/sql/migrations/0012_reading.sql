@@ -1,7 +1,8 @@
 ALTER TABLE @schema.pages ADD oldest timestamptz, ALTER types SET STORAGE MAIN;
 ALTER TABLE @schema.open_interactions ADD opened_at timestamptz;
 ALTER TABLE @schema.omissions
-    ADD retry_asked_at timestamptz, ADD settled_at timestamptz, ADD settled_by text;
+    ADD retry_asked_at timestamptz, ADD settled_at timestamptz, ADD settled_by text,
+    ADD latest_try jsonb;
 CREATE INDEX omissions_asked ON @schema.omissions (handler) WHERE retry_asked_at IS NOT NULL;
 -- With `fastupdate`, a write of live Events would now and then pay for thousands of others.
 CREATE INDEX pages_types ON @schema.pages USING gin (types) WITH (fastupdate = off);
