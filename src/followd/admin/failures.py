@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from followd.admin.logs import find_log
 from followd.admin.names import require_installation
@@ -192,7 +192,7 @@ async def skip(
             only,
         ):
             cursor, reason = cursors.Cursor(*seen), f"by {by}: {error}"
-            if await cursors.skip(cast(Database, tx), name, cursor, sequence, reason, wait=True):
+            if await cursors.skip(tx, name, cursor, sequence, reason, wait=True):
                 await announce(tx)
                 return Skipped(sequence, error)
     if only is not None:

@@ -4,10 +4,11 @@ import msgspec
 
 from followd.admin.names import concerning
 from followd.postgres.database import Database
+from followd.store.lookout import floors_of
 from followd.store.summary import Summary, read_summary
 
-# This applies the rules of `read_summary` and of `backlogs` to one installation's logs. A test
-# compares the two on a store that has no other.
+# This applies the rules of `read_summary` to one installation's logs. A test compares the two on a
+# store that has no other.
 _OF_ONE = """
 WITH states AS MATERIALIZED (SELECT * FROM @fn.installation_states() WHERE name = $1),
 own AS MATERIALIZED (
@@ -17,12 +18,7 @@ unstored AS (
     SELECT source, live, count(*) AS logs, sum(head - stored) AS events,
            greatest(date_part('epoch', now() - min(behind_since)), 0) AS lag_seconds
     FROM pending WHERE head > stored AND trouble IS NULL GROUP BY source, live),
-unhandled AS (
-    SELECT w.handler, w.live, count(DISTINCT w.log) AS logs, sum(w.upto - w.after) AS events,
-           greatest(date_part('epoch', now() - min(greatest(w.since, w.waits_until))), 0)
-               AS lag_seconds
-    FROM @schema.work w JOIN own ON own.key = w.log
-    WHERE w.look_at IS NULL OR w.waits_until <= now() GROUP BY w.handler, w.live),
+unhandled AS (SELECT * FROM @fn.backlogs($2, $1)),
 -- A replica reports totals, which are this installation's only if it leads no other.
 alone AS (
     SELECT l.source, r.report -> l.source AS report
@@ -60,8 +56,7 @@ handlers AS (
                AS live,
            coalesce((SELECT to_json(u) FROM unhandled u WHERE handler = h.key AND NOT live), '{}')
                AS backfill,
-           (SELECT count(*) FROM unhandled
-            WHERE handler = h.key AND live AND lag_seconds > 60 AND h.state = 'active')
+           coalesce((SELECT installations_behind FROM unhandled WHERE handler = h.key AND live), 0)
                AS installations_behind
     FROM @schema.handlers h)
 SELECT json_build_object(
@@ -76,7 +71,7 @@ async def read_summary_of(database: Database, installation: str | None) -> Summa
     if installation is None:
         return summary
     async with database.transaction() as tx:
-        own = msgspec.json.decode(await tx.value(_OF_ONE, installation))
+        own = msgspec.json.decode(await tx.value(_OF_ONE, installation, floors_of(database.tag)))
     whole = msgspec.to_builtins(summary)
     sources = []
     for source in whole["sources"]:

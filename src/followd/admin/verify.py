@@ -1,7 +1,6 @@
 """Comparing the store with a source."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from followd.admin.installations import require_own_logs
 from followd.admin.sweep import Sweep
 from followd.admin.wording import command_line
 from followd.event import Notice
-from followd.ingest.inbox import LONGEST_ADDRESS
+from followd.ingest.inbox import is_followable
 from followd.ingest.proof import Proof
 from followd.postgres.database import Database
 from followd.settings import Settings
@@ -120,7 +119,7 @@ class Verification:
         expected = [a for a, log in logs.items() if log.stored and not log.of_former_installation]
         self._sweep = Sweep(logs, expected)
         await self._sweep.run(self._source)
-        self._refused = [address for address in self._sweep.heads if not _is_followable(address)]
+        self._refused = [address for address in self._sweep.heads if not is_followable(address)]
         for address in self._refused:
             del self._sweep.heads[address]
         await require_own_logs(self._source, self._database, self._sweep.heads)
@@ -224,12 +223,6 @@ class Verification:
             if (log := self._before.get(address)) is None
             or (not log.erased and (log.stored != head or log.set_aside_for))
         }
-
-
-def _is_followable(address: str) -> bool:
-    """As in `Inbox.announce`, which a repair goes around."""
-    fits = address.isprintable() and len(address.encode()) <= LONGEST_ADDRESS
-    return fits and not re.search(r"#\d+$", address)
 
 
 async def _until_stored(database: Database, heads: Mapping[str, int], stall_timeout: float) -> bool:

@@ -136,10 +136,7 @@ unstored AS (
     SELECT source, live, count(*) AS logs, sum(head - stored) AS events,
            greatest(date_part('epoch', now() - min(behind_since)), 0) AS lag_seconds
     FROM pending WHERE head > stored AND trouble IS NULL GROUP BY source, live),
-unhandled AS (
-    SELECT handler, live, logs, events, installations_behind,
-           greatest(date_part('epoch', now() - since), 0) AS lag_seconds
-    FROM @fn.backlogs($1)),
+unhandled AS (SELECT * FROM @fn.backlogs($1, NULL)),
 sources AS (
     SELECT s.name, i.leader, coalesce(i.leaders, 0) AS leaders, i.swept_at, losses.*,
            (SELECT to_json(r) FROM reports r WHERE source = s.name) AS report,

@@ -58,9 +58,10 @@ BEGIN
 END $$;
 
 -- What each handler is owed in each lane, and since when. Work that is only waiting is left out.
-CREATE FUNCTION @fn.backlogs(_floors jsonb)
+-- NULL for `_installation` means all of them.
+CREATE FUNCTION @fn.backlogs(_floors jsonb, _installation text)
 RETURNS TABLE (
-    handler integer, live boolean, logs bigint, events numeric, since timestamptz,
+    handler integer, live boolean, logs bigint, events numeric, lag_seconds float8,
     installations_behind bigint  -- those with live work that has waited for over a minute
 ) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off AS $$
@@ -72,8 +73,10 @@ BEGIN
     WITH late AS MATERIALIZED (
         SELECT w.handler, w.live, w.log, w.after, w.upto, greatest(w.since, w.waits_until) AS since
         FROM @fn.overdue_work() w)
-    SELECT h.key, lane, owed.*, CASE
+    SELECT h.key, lane, owed.logs, owed.events, greatest(date_part('epoch', now() - owed.since), 0),
+           CASE
         WHEN NOT lane OR owed.since >= overdue OR h.state <> 'active' THEN 0
+        WHEN _installation IS NOT NULL THEN 1
         WHEN NOT EXISTS (SELECT FROM @schema.installations WHERE name <> 'default') THEN 1
         ELSE (SELECT count(DISTINCT l.installation)
               FROM (SELECT w.log FROM @schema.work w
@@ -83,13 +86,15 @@ BEGIN
                     SELECT w.log FROM late w WHERE w.handler = h.key AND w.live AND w.since < overdue
               ) w, LATERAL @fn.current_log(w.log) l) END
     FROM @schema.handlers h, unnest('{t,f}'::boolean[]) lane, LATERAL (
-        SELECT count(DISTINCT w.log) AS logs, sum(w.upto - w.after), min(w.since) AS since
+        SELECT count(DISTINCT w.log) AS logs, sum(w.upto - w.after) AS events, min(w.since) AS since
         FROM ((SELECT w.log, w.after, w.upto, w.since FROM @schema.work w
                WHERE w.handler = h.key AND w.live = lane AND w.due > '-infinity'
                  AND w.due >= @fn.floor_of(_floors, epoch, h.key, lane)
                ORDER BY w.due)  -- The order leaves the planner no other index.
               UNION ALL
               SELECT w.log, w.after, w.upto, w.since FROM late w
-              WHERE w.handler = h.key AND w.live = lane) w) owed
+              WHERE w.handler = h.key AND w.live = lane) w
+        WHERE _installation IS NULL
+           OR _installation = (SELECT l.installation FROM @fn.current_log(w.log) l)) owed
     WHERE owed.logs > 0;
 END $$;
