@@ -3,8 +3,8 @@
 import pytest
 
 from followd import Skip
-from followd.dispatch.attempts import Attempt, Ending
 from followd.dispatch.decision import MOST_INTERRUPTIONS, Rerun, decide
+from followd.dispatch.ending import Attempt, Ending
 from followd.dispatch.group import Group
 from followd.event import pack, record_of
 from followd.handler import Handler

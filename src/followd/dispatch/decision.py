@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from followd.dispatch.attempts import Attempt, Ending
+from followd.dispatch.ending import Attempt, Ending
 from followd.dispatch.group import Group
 from followd.dispatch.sizing import SLOW_CALL
 from followd.errors import Skip

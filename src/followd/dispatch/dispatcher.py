@@ -5,21 +5,22 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 
 import asyncpg
 import msgspec
 
-from followd.dispatch.attempts import Attempts
 from followd.dispatch.code_digest import code_digests
 from followd.dispatch.gate import Gate
-from followd.dispatch.recorder import OnFailure, Recorder
-from followd.dispatch.skip_runner import SkipRunner
+from followd.dispatch.listener_runner import ListenerRunner
+from followd.dispatch.recorder import OnFailure
+from followd.dispatch.runner import Runner
+from followd.dispatch.shared import Shared
 from followd.dispatch.slots import SlowPlaces
+from followd.dispatch.transaction_runner import TransactionRunner
 from followd.handler import Handler
 from followd.observe.faults import Faults
 from followd.observe.logs import log
-from followd.observe.metrics import HandlerMetrics, Metrics
+from followd.observe.metrics import Metrics
 from followd.observe.stalls import StallDetector
 from followd.postgres.database import Database, DatabaseUnavailable
 from followd.store import registry, skips
@@ -44,29 +45,26 @@ class Dispatcher:
         memory: Memory,
     ) -> None:
         code = code_digests(handlers)
-        self.versions = {
-            handler.name: msgspec.to_builtins(
-                {
-                    "version": handler.version,
-                    "filter": handler.filter,
-                    "after": handler.after,
-                    "code": code[handler.name],
-                }
-            )
-            for handler in handlers
-        }
+        self.versions = {each.name: _deployment(each, code[each.name]) for each in handlers}
         self.gate = Gate()
         self._database = database
-        self._runners: list[SkipRunner] = []
-        slow_places = SlowPlaces()
-        for handler in handlers:
-            name, cursors = handler.name, skips.CursorsAndSkips(database, handler)
-            attempts = Attempts(handler, database, cursors, self.gate, memory.page_cache)
-            recorder = Recorder(name, cursors, HandlerMetrics(metrics, name), retry_cap, on_failure)
-            on_progress = partial(self._wake_followers, name)
-            parts = (handler, attempts, recorder, stalls, tasks, on_progress, memory, slow_places)
-            self._runners.append(SkipRunner(*parts, skips=cursors, on_failure=on_failure))
-        self._registered: dict[int, SkipRunner] = {}
+        shared = Shared(
+            database=database,
+            memory=memory,
+            tasks=tasks,
+            metrics=metrics,
+            stalls=stalls,
+            gate=self.gate,
+            slow_places=SlowPlaces(),
+            retry_cap=retry_cap,
+            on_failure=on_failure,
+            on_progress=self._wake_followers,
+        )
+        self._runners: list[Runner] = [
+            (ListenerRunner if each.kind == "listener" else TransactionRunner)(each, shared)
+            for each in handlers
+        ]
+        self._registered: dict[int, Runner] = {}
         self._registered_at: dict[str, datetime] = {}
         self._stopping = False
         self._tasks = tasks
@@ -114,7 +112,7 @@ class Dispatcher:
                 asked = await skips.find_asked(self._database, self.versions)
                 for runner in self._runners:
                     if logs := asked.get(runner.handler.name):
-                        runner.offer(logs)
+                        runner.offer_skips(logs)
                         self._next_look = min(self._next_look, time.monotonic() + 0.5)
         finally:
             self._looking = None
@@ -161,7 +159,7 @@ class Dispatcher:
             self._looking.cancel()
         self.gate.clock.close()
         for runner in self._registered.values():
-            runner.attempts.pool.close()
+            runner.close()
 
     def _workers(self) -> list[asyncio.Task[None]]:
         return [task for runner in self._runners for task in runner.workers]
@@ -174,3 +172,14 @@ class Dispatcher:
             if runner.handler.after == name:
                 runner.wake()
                 self._wake_followers(runner.handler.name)
+
+
+def _deployment(handler: Handler, code: str | None) -> dict[str, object]:
+    """How this replica runs the handler, as its heartbeat tells the others."""
+    return {
+        "version": handler.version,
+        "filter": msgspec.to_builtins(handler.filter),
+        "after": handler.after,
+        "code": code,
+        **({"timing": handler.timing} if handler.timing else {}),
+    }

@@ -4,9 +4,9 @@ import shlex
 import time
 from collections.abc import Callable
 
-from followd.dispatch.attempts import Attempt, Ending
 from followd.dispatch.calls import CallTimedOut
 from followd.dispatch.decision import FailEvent, Leave, MarkSlow, Park, SkipEvent
+from followd.dispatch.ending import Attempt, Ending
 from followd.dispatch.group import Group
 from followd.dispatch.log_limit import LogLimit
 from followd.dispatch.retry_backoff import retry_wait

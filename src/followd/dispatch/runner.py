@@ -2,74 +2,82 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import asyncpg
 
 from followd.dispatch import decision
-from followd.dispatch.attempts import Attempt, Attempts, Claim, Ending
+from followd.dispatch.attempts import Attempts
+from followd.dispatch.ending import Attempt, Ending
 from followd.dispatch.group import Group
+from followd.dispatch.places import Places
 from followd.dispatch.put_off import Need, PutOff
 from followd.dispatch.recorder import Recorder
-from followd.dispatch.sizing import NARROW_AFTER_DEADLOCK, NARROW_AFTER_GIVING_WAY, Sizing
-from followd.dispatch.slots import Slot, Slots, SlowPlaces
+from followd.dispatch.shared import Shared
+from followd.dispatch.sizing import Sizing
+from followd.dispatch.skip_runner import SkipRunner
+from followd.dispatch.slots import Slot, Slots
 from followd.dispatch.suspicion import Fatal
-from followd.dispatch.turn import Hooks, Turn
 from followd.errors import FollowdError
 from followd.handler import Handler
 from followd.observe.faults import ErrorStreak
-from followd.observe.stalls import StallDetector
+from followd.observe.metrics import HandlerMetrics
 from followd.postgres.database import DatabaseUnavailable, outages
 from followd.store.claims import Scope
 from followd.store.cursors import Cursor
-from followd.store.memory import Hold, Memory
 from followd.text import locate
 
 _EXACT_TIMERS_BELOW = 5.0
 """A longer wait is left to the heartbeat, which finds due work every second."""
 
 
-class Runner:
+class Runner(ABC):
     """Owns one handler's worker tasks. Each makes an attempt, and takes the steps that follow."""
 
     def __init__(
         self,
         handler: Handler,
+        shared: Shared,
         attempts: Attempts,
-        recorder: Recorder,
-        stalls: StallDetector,
-        tasks: asyncio.TaskGroup,
-        on_progress: Callable[[], None],
-        memory: Memory,
-        slow_places: SlowPlaces,
+        *,
+        shared_connections: Callable[[], int | None] = lambda: None,
+        places: Places | None = None,
     ) -> None:
         self.handler = handler
-        self.attempts = attempts
         self.enabled = False
         self.workers: set[asyncio.Task[None]] = set()
-        self._recorder = recorder
-        self._stalls = stalls
-        self._tasks = tasks
-        self._on_progress = on_progress
-        self._sizing = Sizing(handler)
-        self.put_off = PutOff(memory, attempts.gate, tasks, self.wake)
-        self._slots = Slots(
-            self._sizing,
-            self.put_off,
-            slow_places,
-            attempts.shared_connections,
-            self.wake,
-            attempts.places,
-        )
-        self._hooks = Hooks(lambda: self.enabled, self._start_worker, self._count_call)
-        self.turns = self._slots.turns
-        self._interruptions: Counter[Cursor] = Counter()
-        self._may_have_work = False
+        self.put_off = PutOff(shared.memory, shared.gate, shared.tasks, self.wake)
         self.errors = ErrorStreak()
         """Those of followd's own queries."""
+        self._shared = shared
+        self._attempts = attempts
+        metrics = HandlerMetrics(shared.metrics, handler.name)
+        self._recorder = Recorder(
+            handler.name, attempts.cursors, metrics, shared.retry_cap, shared.on_failure
+        )
+        self._sizing = Sizing(handler)
+        self._slots = Slots(
+            self._sizing, self.put_off, shared.slow_places, shared_connections, self.wake, places
+        )
+        self.turns = self._slots.turns
+        self._skips = SkipRunner(handler, shared, attempts, self._recorder, self._slots, self.wake)
+        self._interruptions: Counter[Cursor] = Counter()
+        self._may_have_work = self._queue_is_next = False
+
+    @abstractmethod
+    async def _serve_queue(self, slot: Slot, scope: Scope) -> list[decision.Step]:
+        """Claim work and make its calls. Returns the steps that are left to take."""
+
+    def close(self) -> None:
+        self.enabled = False
+
+    def offer_skips(self, logs: list[int]) -> None:
+        """Skips are asked for in these logs. One that is busy has to be offered again."""
+        self._skips.asked = deque(logs)
+        self.wake()
 
     def wake(self) -> None:
         self._may_have_work = True
@@ -78,7 +86,7 @@ class Runner:
     def _start_worker(self) -> None:
         if self.enabled and self._may_have_work and (slot := self._slots.take(time.monotonic())):
             self._may_have_work = False
-            task = self._tasks.create_task(self._work(slot))
+            task = self._shared.tasks.create_task(self._work(slot))
             self.workers.add(task)
             task.add_done_callback(self.workers.discard)
 
@@ -96,90 +104,26 @@ class Runner:
         self._start_worker()
 
     async def _attempt(self, slot: Slot, scope: Scope) -> list[decision.Step]:
-        if self.handler.kind == "listener":
-            await self._take_turns(slot)
+        """While skips are asked for, they and the queue take turns."""
+        if self._queue_is_next:
+            self._queue_is_next, self._may_have_work = False, True
+        elif self._skips.asked and await self._skips.run_next(slot, scope, lambda: self.enabled):
+            self._queue_is_next = True
             return []
-        most_noted = self._sizing.most_noted(time.monotonic())
-        async with self.attempts.claim(scope, slot.memory, most_noted) as claim:
-            self._note_claim(slot, claim, [claim.calls.group] if claim.calls else [])
-            if not claim.calls:
-                return []
-            group = claim.calls.group
-            if not self._slots.hold(slot, group):
-                await self.attempts.give_back(claim)
-                return []
-            if group.noted:
-                self._sizing.noted(time.monotonic())
-            if slot.claims == 1:
-                # Not a rerun. If it left work behind, another worker can take that at once.
-                self._may_have_work |= group.full or group.alone or bool(self._slots.to_try_alone)
-                self._may_have_work |= self.put_off.has_ready
-                self._start_worker()
-            allow_slow = partial(self._slots.allow_slow, slot, group)
-            patience = self._sizing.patience(group.slow_call)
-            with self._stalls.watch(f"handler {self.handler.name}", self.handler.timeout):
-                attempt = await self.attempts.run(claim, patience, allow_slow)
-        self._slots.end_call(slot)
-        self._recorder.count(attempt)
-        self._resize(attempt)
-        return decision.decide(attempt, self._count_interruption(attempt))
+        return await self._serve_queue(slot, scope)
 
-    def _note_claim(self, slot: Slot, claim: Claim, groups: list[Group]) -> None:
-        self._may_have_work |= claim.ask_again
-        if claim.need:
-            self.put_off.add(claim.need)
+    def _note_claim(
+        self, slot: Slot, groups: list[Group], ask_again: bool, need: Need | None
+    ) -> None:
+        self._may_have_work |= ask_again
+        if need:
+            self.put_off.add(need)
         if not slot.claims:
             self._slots.note_claim(slot.scope, groups, time.monotonic())
 
-    async def _take_turns(self, slot: Slot) -> None:
-        """Claim logs for a listener, and give each a task of its own.
-
-        None counts as stalled. It may be waiting out an outage to record a call, and a restart
-        would repeat that call.
-        """
-        assert self.attempts.places
-        groups, claim = await self.attempts.claim_logs(slot.scope, slot.memory)
-        self._note_claim(slot, claim, groups)
-        if not groups:
-            return
-        self.attempts.places.hold(groups, time.monotonic())
-        async with asyncio.TaskGroup() as turns:
-            for index, group in enumerate(groups):
-                self._slots.hold(slot, group)
-                turn = Turn(group, self.attempts, self._hooks, is_first=not index)
-                # Only a claim's last page can be large.
-                memory = slot.memory if group is groups[-1] else None
-                turns.create_task(self._take_turn(slot, turn, memory))
-            del groups, group, turn  # A long turn must not keep the others' Events in memory.
-            self.wake()
-
-    async def _take_turn(self, slot: Slot, turn: Turn, memory: Hold | None) -> None:
-        assert self.attempts.places
-        try:
-            with self._holding_off_on_errors():
-                attempt = await turn.run()
-                if attempt.error:
-                    self._recorder.count(attempt)
-                steps = decision.decide(attempt, self._count_interruption(attempt))
-                await self._take_steps(slot, steps)
-                self._made_progress()
-                self.errors.succeeded(time.monotonic(), did_work=True)
-        finally:
-            slot.logs -= turn.group.logs
-            self.attempts.places.release(turn.group)
-            if memory:
-                memory.release()
-        if turn.turned_away:
-            self.put_off.add(Need(turn.group.logs))
-        self._start_worker()
-
-    def _count_call(self, group: Group, index: int, seconds: float) -> None:
-        self._recorder.count_call(group, index, seconds)
-        self._on_progress()
-
     def _made_progress(self) -> None:
         self._may_have_work = True
-        self._on_progress()
+        self._shared.on_progress(self.handler.name)
 
     async def _take_steps(self, slot: Slot, first: list[decision.Step]) -> None:
         steps = deque(first)
@@ -196,13 +140,13 @@ class Runner:
             case decision.MarkSlow():
                 await self._recorder.mark_slow(step)
             case decision.ShareSlowCall(seconds):
-                await self.attempts.share_slow_call(seconds)
+                await self._attempts.share_slow_call(seconds)
             case decision.SkipEvent():
                 await self._recorder.skip(step)
             case decision.FailEvent():
                 wait = await self._recorder.fail(step)
                 if wait is not None and isinstance(step.error, Fatal):
-                    await self.attempts.suspects.allow_one_more_try(step.cursor.log)
+                    await self._attempts.suspects.allow_one_more_try(step.cursor.log)
                 if wait is not None and wait < _EXACT_TIMERS_BELOW:
                     asyncio.get_running_loop().call_later(wait + 0.005, self.wake)
             case decision.Leave():
@@ -213,25 +157,6 @@ class Runner:
                 with outages():  # Turns a lost connection into DatabaseUnavailable.
                     raise error
         return []
-
-    def _resize(self, attempt: Attempt) -> None:
-        group, sizing = attempt.group, self._sizing
-        sizing.note_distance(self.attempts.pool.distance)
-        if group.failing:
-            sizing.retried(recovered=attempt.ending is Ending.COMMITTED)
-        if attempt.ending is Ending.COMMITTED:
-            if attempt.seconds > sizing.patience(None):
-                # A slow batch has returned, so the one that was given up had no hanging log.
-                self._slots.to_try_alone.clear()
-            sizing.succeeded(
-                attempt.handled, attempt.seconds, full=group.full, at_least=attempt.least_slice
-            )
-            return
-        sizing.failed(len(group.events))
-        if attempt.ending is Ending.DEADLOCKED and not group.past_failures:
-            sizing.narrow(time.monotonic(), NARROW_AFTER_DEADLOCK)
-        elif attempt.ending is Ending.LOCK_TIMEOUT:
-            sizing.narrow(time.monotonic(), NARROW_AFTER_GIVING_WAY)
 
     def _count_interruption(self, attempt: Attempt) -> int:
         """How often the attempt's Event has been interrupted, if it had only one."""

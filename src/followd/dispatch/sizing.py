@@ -25,8 +25,6 @@ With Postgres near, they would only compete for the CPU."""
 
 def most_connections(handler: Handler) -> int:
     """How many transactions it may ever have open. A `concurrency` of the user's always holds."""
-    if handler.kind == "listener":
-        return 0
     return _FAR_CONCURRENCY if handler.shares and handler.kind == "handler" else handler.concurrency
 
 

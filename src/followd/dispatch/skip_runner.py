@@ -2,63 +2,67 @@
 
 import math
 from collections import deque
-from contextlib import AsyncExitStack
-from typing import Any
+from collections.abc import Callable
 
 from followd.dispatch import decision
-from followd.dispatch.attempts import Attempt, Claim, Ending
+from followd.dispatch.attempts import Attempts
 from followd.dispatch.calls import Calls
+from followd.dispatch.ending import Attempt, Ending
 from followd.dispatch.gate import Isolation
 from followd.dispatch.group import Group
-from followd.dispatch.recorder import OnFailure
-from followd.dispatch.runner import Runner
-from followd.dispatch.slots import Slot
+from followd.dispatch.recorder import Recorder
+from followd.dispatch.shared import Shared
+from followd.dispatch.slots import Slot, Slots
 from followd.errors import Skip
+from followd.handler import Handler
 from followd.observe.logs import log
 from followd.observe.tracebacks import format_traceback
 from followd.postgres.transaction import HandlerTransaction
 from followd.store.claims import ClaimedPage, Scope
-from followd.store.skips import CursorsAndSkips
 from followd.text import explain, printable
 
 
-class SkipRunner(Runner):
-    """A Runner that also runs skips: one at a time, in a slot, and in turns with its queue."""
+class SkipRunner:
+    """Runs one handler's skips, one at a time, each in a slot that its Runner has taken."""
 
-    def __init__(self, *runner: Any, skips: CursorsAndSkips, on_failure: OnFailure) -> None:
-        super().__init__(*runner)
-        self._skips = skips
-        self._on_failure = on_failure
-        self._asked: deque[int] = deque()
-        self._in_skip = self._queue_is_next = False
+    def __init__(
+        self,
+        handler: Handler,
+        shared: Shared,
+        attempts: Attempts,
+        recorder: Recorder,
+        slots: Slots,
+        wake: Callable[[], None],
+    ) -> None:
+        self.asked: deque[int] = deque()
+        """The logs to look for skips in."""
+        self._handler = handler
+        self._shared = shared
+        self._attempts = attempts
+        self._skips = attempts.cursors
+        self._recorder = recorder
+        self._slots = slots
+        self._wake = wake
+        self._is_running = False
 
-    def offer(self, logs: list[int]) -> None:
-        """Skips are asked for in these logs. One that is busy has to be offered again."""
-        self._asked = deque(logs)
-        self.wake()
-
-    async def _attempt(self, slot: Slot, scope: Scope) -> list[decision.Step]:
-        if self._queue_is_next:
-            self._queue_is_next, self._may_have_work = False, True
-        elif scope.take_slow and scope.only is None and not self._in_skip:
-            self._in_skip = True
-            try:
-                while self._asked and self.enabled:
-                    asked, key = self._asked, self._asked.popleft()
-                    if key not in scope.excluding and await self._try_skip(slot, key):
-                        asked.appendleft(key)
-                        self._queue_is_next = True
-                        return []
-            finally:
-                self._in_skip = False
-        return await super()._attempt(slot, scope)
+    async def run_next(self, slot: Slot, scope: Scope, is_enabled: Callable[[], bool]) -> bool:
+        """Returns whether it has used the slot for a skip."""
+        if self._is_running or not scope.take_slow or scope.only is not None:
+            return False
+        self._is_running = True
+        try:
+            while self.asked and is_enabled():
+                asked, key = self.asked, self.asked.popleft()
+                if key not in scope.excluding and await self._try_skip(slot, key):
+                    asked.appendleft(key)
+                    return True
+        finally:
+            self._is_running = False
+        return False
 
     async def _try_skip(self, slot: Slot, key: int) -> bool:
         """Returns whether the log had a skip to claim."""
-        async with AsyncExitStack() as stack:
-            transaction = None
-            if self.handler.kind != "listener":
-                transaction = await stack.enter_async_context(self.attempts.pool.transaction())
+        async with self._attempts.transaction() as transaction:
             page = await self._skips.claim_skip(transaction, key)
             ran = await self._call(slot, page, transaction) if page else None
             if transaction and not ran:
@@ -75,9 +79,9 @@ class SkipRunner(Runner):
         self, slot: Slot, page: ClaimedPage, transaction: HandlerTransaction | None
     ) -> tuple[Attempt, int] | None:
         """The attempt, and which it is since the request. None if no call was made."""
-        handler, gate, group = self.handler, self.attempts.gate, Group(self.handler, [page], 1)
+        handler, gate, group = self._handler, self._shared.gate, Group(self._handler, [page], 1)
         self._slots.hold(slot, group)
-        self.wake()  # The queue must not wait for this call.
+        self._wake()  # The queue must not wait for this call.
         calls = Calls(handler, group, gate.clock, transaction.connection if transaction else None)
         try:
             await gate.enter(calls, Isolation.SHARED)
@@ -87,15 +91,14 @@ class SkipRunner(Runner):
                 await self._skips.end_try(page, "unwanted" if page.body else "pruned")
                 return None
             allowance = handler.timeout if transaction else math.inf
-            with self._stalls.watch(f"handler {handler.name}", allowance):
-                claim = Claim(calls, transaction, ask_again=False)
-                return await self.attempts.run(claim, handler.timeout, lambda _: True), number
+            with self._shared.stalls.watch(f"handler {handler.name}", allowance):
+                return await self._attempts.run_alone(calls, transaction), number
         finally:
             gate.leave(calls)
 
     async def _record(self, page: ClaimedPage, attempt: Attempt, number: int) -> None:
         self._recorder.count(attempt)
-        error, name = attempt.error, self.handler.name
+        error, name = attempt.error, self._handler.name
         if error is None:
             outcome = "done"
         elif attempt.ending is not Ending.FAILED and number < decision.MOST_INTERRUPTIONS:
@@ -106,7 +109,7 @@ class SkipRunner(Runner):
         else:
             outcome, traceback = "failed", format_traceback(error)
             await self._skips.end_try(page, outcome, error=explain(error), traceback=traceback)
-            self._on_failure(error, attempt.group.events[0], name)
+            self._shared.on_failure(error, attempt.group.events[0], name)
         log.info(
             "skip_retried", handler=name, log_id=page.log_id, sequence=page.upto, outcome=outcome
         )

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import asyncpg
 
-from followd.dispatch.attempts import Attempt, Attempts, listener_attempt
+from followd.dispatch.ending import Attempt
 from followd.dispatch.group import Group
+from followd.dispatch.listener_attempts import ListenerAttempts, listener_attempt
 from followd.dispatch.suspicion import isolation_for
 
 _FRESH = 0.5
@@ -33,8 +34,9 @@ class Hooks(NamedTuple):
 class Turn:
     """Owns the hold on one log. Only during a call does it have a place, and count in the gate."""
 
-    def __init__(self, group: Group, attempts: Attempts, hooks: Hooks, *, is_first: bool) -> None:
-        assert attempts.places
+    def __init__(
+        self, group: Group, attempts: ListenerAttempts, hooks: Hooks, *, is_first: bool
+    ) -> None:
         self.turned_away = False
         """Its call needs the process to itself, and could not have it."""
         self.group, self._attempts, self._hooks = group, attempts, hooks

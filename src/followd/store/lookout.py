@@ -19,8 +19,6 @@ class Lookout:
     def __init__(self) -> None:
         self.clock = ClockWatch()
         self.floors: str | None = None
-        self.timings: dict[str, dict[str, float]] = {}
-        """By name, the `timing` of each of the replica's handlers that has one."""
         self._full_look_at = 0.0
 
     async def find_due(self, queries: Database | Queries, names: Collection[str]) -> dict[str, int]:

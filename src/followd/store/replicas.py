@@ -46,13 +46,12 @@ async def heartbeat(
     due = await lookout.find_due(queries, versions)
     # Across a step, a transaction's start says nothing about whether it has lost its connection.
     just_stepped = time.monotonic() < lookout.clock.stepped_at + _UNSURE_AFTER_A_STEP
-    timed = {name: {**versions[name], "timing": each} for name, each in lookout.timings.items()}
     ((evicted, outranked, database.server_time, epoch),) = await queries.fetch(
         "SELECT * FROM @fn.heartbeat($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
         database.tag,
         socket.gethostname(),
         database.pooled,
-        json.dumps({**versions, **timed}),
+        json.dumps(versions),
         json.dumps(report),
         FUNCTION_SET,
         lease,

@@ -25,7 +25,7 @@ CREATE TABLE @schema.replicas (
     id text PRIMARY KEY,  -- also the application_name of its backends
     host text NOT NULL,
     pooled boolean NOT NULL,  -- behind a pooler it has backends only while in a transaction
-    versions jsonb NOT NULL,  -- handler name -> its version, and its filter
+    versions jsonb NOT NULL,  -- handler name -> its version, filter, upstream, code and timing
     report jsonb NOT NULL,  -- source name -> what its ingest is doing
     expires_at timestamptz NOT NULL,
     function_set text,  -- that of its release
