@@ -50,6 +50,7 @@ async def store_page(store, app):
 
 async def claimed(store, app, cached):
     pages = await claims.claim(store, "none", app.handlers["effects"], claims.Scope(10), cached)
+    pages = await claims.read_large(store, pages)
     return [(each.data, bool(page.cached)) for page in pages for each in page.events()]
 
 
@@ -65,6 +66,15 @@ async def test_a_lost_page_is_not_taken_for_the_one_in_its_place(store, db, app,
     await db.execute("TRUNCATE followd.pages, followd.work; UPDATE followd.logs SET stored = 0")
     await store_page("stored anew")
     assert await claimed(store, app, cached) == [("stored anew", False)]
+
+
+async def test_a_handlers_own_codec_for_times_only_misses_the_cache(store, app, store_page):
+    cached = await store_page("kept")
+    async with store.transaction() as tx:
+        await tx.connection.set_type_codec(
+            "timestamptz", schema="pg_catalog", encoder=str, decoder=str
+        )
+        assert await claimed(tx, app, cached) == [("kept", False)]
 
 
 async def test_it_keeps_only_the_latest_writes_and_not_for_long(monkeypatch):

@@ -128,8 +128,12 @@ async def claim(
 
 
 def _from_cache(page: ClaimedPage, cached: Mapping[datetime, Write]) -> ClaimedPage:
-    """Another replica may have stored it at the same time. It is then read as a large page is."""
-    found = page.stored_at and cached[page.stored_at].get((page.log, page.page_end))
+    """A page that is not found is read as a large page is.
+
+    Another replica may have stored it at the same time, or a handler may have changed how its
+    connection decodes times.
+    """
+    found = page.stored_at and cached.get(page.stored_at, {}).get((page.log, page.page_end))
     return page._replace(unread=None, cached=found) if found else page
 
 
