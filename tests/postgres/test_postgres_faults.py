@@ -281,6 +281,14 @@ async def test_a_connection_cancelled_inside_begin_is_discarded(proxy):
     await database.close()
 
 
+async def test_a_query_that_waits_too_long_for_a_lock_points_to_locks(store):
+    async with store.transaction() as tx:
+        await tx.script("LOCK followd.omissions")
+        with pytest.raises(DatabaseUnavailable, match="look for a lock"):
+            async with store.transaction(timeout=0.3) as blocked:
+                await blocked.fetch("TABLE followd.omissions")
+
+
 async def test_both_ends_probe_an_idle_connection(store):
     async with store.dedicated(PATIENCE) as queries:
         ours = queries.connection._transport.get_extra_info("socket")

@@ -32,10 +32,10 @@ class DatabaseUnavailable(FollowdError):
     def __init__(self, cause: BaseException, hosts: str | None = None) -> None:
         self.cause = cause
         where = f" at {printable(hosts)}" if hosts else ""
-        super().__init__(
-            f"Postgres{where} is unavailable ({describe(cause)}); "
-            "check that it is up and writable, and that FOLLOWD_DATABASE_URL is right"
-        )
+        remedy = "check that it is up and writable, and that FOLLOWD_DATABASE_URL is right"
+        if isinstance(cause, TimeoutError) and not hosts:  # Only a failed connect names the hosts.
+            remedy = "check that it is up, and look for a lock or an overload in pg_stat_activity"
+        super().__init__(f"Postgres{where} is unavailable ({describe(cause)}); {remedy}")
 
 
 @contextmanager
