@@ -3,10 +3,11 @@
 UV := $(or $(shell command -v uv),.tools/uv/bin/uv)
 RUN := $(UV) run --locked
 LOWEST := .tools/lowest
-PYTEST := pytest -n 4 --dist worksteal
+PYTEST := pytest -n 6 --dist worksteal
 # A test would fetch its own program, but a slow download could use up its time.
 FETCH := $(RUN) python -m tests.support.programs
-PROGRAMS := helm nginx pgbouncer promtool psql
+PROGRAMS := helm nginx pgbouncer psql
+LONG_PROGRAMS := $(PROGRAMS) chromium promtool
 
 # Without cached bytecode, every test process compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,11 +22,11 @@ test: | $(UV)  ## The quick tests. ARGS goes to pytest.
 	$(RUN) $(PYTEST) -m 'not long' $(ARGS)
 
 test-long: | $(UV)  ## The other tests: chaos, failovers, upgrades, real waits and the browser.
-	$(FETCH) $(PROGRAMS) chromium
+	$(FETCH) $(LONG_PROGRAMS)
 	$(RUN) $(PYTEST) -m long $(ARGS)
 
 test-lowest: | $(UV)  ## Every test, on the oldest dependencies that pyproject.toml allows.
-	$(FETCH) $(PROGRAMS) chromium
+	$(FETCH) $(LONG_PROGRAMS)
 	$(UV) venv --quiet --clear $(LOWEST)
 	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct --all-extras \
 		pyproject.toml --output-file $(LOWEST)/pins.txt

@@ -37,10 +37,18 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for marker in (
         "long: `make test-long` runs it, and `make test` does not",
+        "many_cases: `make test` runs its first case, and `make test-long` the others",
         "repeats_effects: the test means to repeat effects, so they are not checked at its end",
         "console_script: `cli` and `launch` start the installed script, and do not fork",
     ):
         config.addinivalue_line("markers", marker)
+
+
+@pytest.hookimpl(tryfirst=True)  # It must come before pytest picks tests by their marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("many_cases") and any(item.callspec.indices.values()):
+            item.add_marker("long")
 
 
 def pytest_collection_finish():

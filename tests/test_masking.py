@@ -58,6 +58,7 @@ def test_thousands_of_tokens_are_masked_at_once():
     assert {printable(f"Bearer {token}.") for token in tokens} == {"Bearer ***."}
 
 
+@pytest.mark.long
 def test_endless_rotation_takes_bounded_memory():
     tracemalloc.start()
     try:

@@ -75,7 +75,7 @@ async def test_a_wrong_setting_is_one_line(tmp_path, settings, named):
         "FOLLOWD_DATABASE_URL": "postgresql://127.0.0.1:1/x",
         "FOLLOWD_LISTEN": "127.0.0.1:0",
     }
-    result = await processes.command(["run"], good | settings, tmp_path)
+    result = await processes.command(["run"], good | settings, tmp_path, processes.fork)
     (line,) = result.err.splitlines()
     assert (result.status, named in line, SECRET in line) == (1, True, False), line
 

@@ -41,6 +41,7 @@ async def handle(function, dsn, *events):
 
 
 @pytest.mark.parametrize("step", ["flush", "commit", "leave"])
+@pytest.mark.many_cases
 async def test_a_failure_undoes_what_the_session_wrote(cloud, db, follow, step):
     app, failed = App(), set()
 

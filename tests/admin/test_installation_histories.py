@@ -161,6 +161,7 @@ async def test_wardrik_is_meant_when_it_is_the_only_source(wardrik, db, follow, 
 
 @pytest.mark.parametrize("same_token", [True, False])
 @pytest.mark.parametrize("first", ["rename", "list"])
+@pytest.mark.many_cases
 async def test_moving_from_one_token_to_many(
     cloud, db, follow, app, tokens, cli, seen, logs, status, first, same_token
 ):
@@ -231,6 +232,7 @@ async def test_a_new_name_that_has_gained_logs_is_merged(db, follow, app, tokens
     assert await db.rows(NAMES) == [("new", "corp"), ("old", "corp")]
 
 
+@pytest.mark.long
 async def test_no_command_joins_two_installations(cloud, db, follow, app, tokens, cli, seen, logs):
     acme, beta = tokens.add("acme"), tokens.add("beta")
     tokens.add("empty"), acme.append("a"), beta.append("b")

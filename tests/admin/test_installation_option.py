@@ -68,6 +68,7 @@ async def test_another_installations_log_looks_unknown(db, follow, app, tokens, 
     assert "beta is not listed" in (await cli("status", "--installation", "beta")).out
 
 
+@pytest.mark.long
 async def test_many_that_fail_alike_take_few_lines(db, follow, app, tokens, cli, status):
     tokens.add("good").append("g")
     for number in range(30):
@@ -94,6 +95,7 @@ async def test_many_that_fail_alike_take_few_lines(db, follow, app, tokens, cli,
         assert "did you mean 'good'?" in unknown.out + unknown.err
 
 
+@pytest.mark.long
 async def test_repair_mends_each_and_stores_nothing_under_a_second_name(
     db, follow, app, tokens, cli
 ):

@@ -16,6 +16,7 @@ def grow(cloud, count, log="s", **options):
     [((3, 4), "Events 3 to 4", [1, 2, 5, 6, 7]), ((3, 6), "Events 3 to 6", [1, 2, 7])],
     ids=["at the next Event", "at the head"],
 )
+@pytest.mark.many_cases
 async def test_accept_gap_goes_on_and_is_on_record(
     cloud, db, follow, app, cli, hidden, said, handled
 ):
@@ -107,6 +108,7 @@ async def test_erase_removes_everything_for_good(cloud, db, follow, app, cli):
 
 
 @pytest.mark.parametrize("running", [True, False])
+@pytest.mark.long
 async def test_verify_names_what_is_behind_and_repair_fetches_it(
     cloud, db, follow, app, cli, running
 ):

@@ -35,6 +35,7 @@ def run(stored, cli, edge):
     "command", [("verify", "--deep", "--app"), ("doctor",)], ids=lambda c: c[0]
 )
 @pytest.mark.parametrize("route", ["/sessions/stream", "/events?"])
+@pytest.mark.many_cases
 async def test_a_check_rides_out_a_release(run, edge, command, route):
     edge.answer_first(*RELEASE, to=route)
     result = await run(*command, APP)
@@ -51,6 +52,7 @@ async def test_a_source_that_stays_away_is_not_damage(run, edge, command):
     assert "FAIL" not in result.out
 
 
+@pytest.mark.long
 async def test_an_unreadable_page_is_not_damage_but_hides_none(stored, cloud, cli):
     cloud.faults.fail(10**6, status=500, route="page")
     result = await cli("verify", "--deep")
@@ -61,6 +63,7 @@ async def test_an_unreadable_page_is_not_damage_but_hides_none(stored, cloud, cl
     assert "1 could not be checked, 1 behind or different" in result.out
 
 
+@pytest.mark.long
 async def test_a_refused_token_is_not_waited_for(cloud, cli):
     result = await cli("verify", "--app", APP, WAMP_TOKEN="another-token")
     assert (result.status, waited(result)) == (69, 0)

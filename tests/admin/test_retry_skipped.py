@@ -248,6 +248,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["handler", "listener"])
+@pytest.mark.many_cases
 async def test_a_kill_in_the_call_leaves_it_to_an_outranked_replica(
     cloud, db, launch, store, project, kind
 ):

@@ -87,6 +87,7 @@ async def terminal(env):
         ({"sql": DEFERRED}, 1, "UniqueViolationError"),
     ],
 )
+@pytest.mark.many_cases
 async def test_it_says_what_would_happen_and_keeps_nothing(given, cli, data, status, said):
     await given(data)
     result = await cli("try", APP, "effects", "s", "1")
@@ -129,6 +130,7 @@ async def test_an_event_that_cannot_be_tried_is_explained(given, cli, db):
 
 
 @pytest.mark.parametrize("data", [{"in_helper": True}, {"sql": "SELECT 1 / 0"}, {"sql": DEFERRED}])
+@pytest.mark.many_cases
 async def test_the_debugger_sees_the_calls_writes_and_cannot_commit(given, terminal, data):
     await given(data)
     session = await terminal("effects", "--pdb")
@@ -143,6 +145,7 @@ async def test_the_debugger_sees_the_calls_writes_and_cannot_commit(given, termi
 
 
 @pytest.mark.parametrize(("command", "status"), [("continue", 0), ("quit", 1)])
+@pytest.mark.many_cases
 async def test_a_breakpoint(given, terminal, command, status):
     await given({"stop": True})
     session = await terminal("effects")
@@ -154,6 +157,7 @@ async def test_a_breakpoint(given, terminal, command, status):
 
 
 @pytest.mark.parametrize("data", [{"stop": True}, {"raise": True}])
+@pytest.mark.many_cases
 async def test_a_debugger_holds_nobody_up(given, terminal, db, data):
     await given(data | {"sql": LOCK})
     session = await terminal("patient", "--pdb")
@@ -176,6 +180,7 @@ async def test_an_interrupt_ends_the_query_too(given, terminal, db):
     await asyncio.wait_for(db.execute("UPDATE account SET cents = 0"), PATIENCE)
 
 
+@pytest.mark.long
 async def test_the_service_goes_on_beside_it_and_leaves_it_alone(cloud, db, app, follow, terminal):
     cloud.append("s", data={"raise": True})
     await follow(app, FOLLOWD_LEASE="2s")

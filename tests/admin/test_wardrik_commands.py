@@ -57,6 +57,7 @@ async def test_doctor_passes_a_sound_deployment(wardrik, cli):
     ],
     ids=["audit", "events", "read", "unreached", "private", "streams", "token", "cursor"],
 )
+@pytest.mark.many_cases
 async def test_doctor_names_the_remedy(wardrik, cli, spoil, status, expected):
     wardrik.append("a", conversation="c")
     wardrik.define("b")

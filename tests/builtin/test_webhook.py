@@ -110,6 +110,7 @@ async def test_both_sources_are_posted_each_log_in_order(cloud, wardrik, follow,
 
 
 @pytest.mark.parametrize("status", [307, 410, 503])
+@pytest.mark.many_cases
 async def test_any_other_status_is_retried_in_place(cloud, db, follow, receiver, status):
     receiver.refuse(2, status, Location="/elsewhere")
     await follow(App(), **receiver.settings)
@@ -170,6 +171,7 @@ async def test_a_receiver_that_hangs_delays_nothing_else(cloud, db, follow, app,
     assert (await receiver.heard(35))["stuck"] == upto(3)
 
 
+@pytest.mark.long
 async def test_a_dead_receiver_delays_nothing_and_is_named_nowhere(
     cloud, db, launch, cli, receiver
 ):

@@ -22,6 +22,7 @@ KILLS = {"seed": 1, "faults": 5, "replicas": 1, "mix": {kill: 1}}
 pytestmark = pytest.mark.timeout(400)
 
 
+@pytest.mark.long
 async def test_every_kind_of_fault_on_three_replicas():
     report = await run(seed=1, faults=len(MIX))
     assert report.problems == [], report.problems[0]
@@ -32,11 +33,13 @@ async def test_one_process_killed_at_random_moments():
     assert (await run(**KILLS)).problems == []
 
 
+@pytest.mark.long
 async def test_a_cursor_written_outside_the_transaction_is_noticed():
     report = await run(**KILLS | {"faults": 3}, app="tests.chaos.broken_app:app")
     assert any("doubled" in problem for problem in report.problems)
 
 
+@pytest.mark.long
 async def test_a_replica_that_exits_by_itself_is_noticed():
     async def break_followd(world, _):
         replica = await world.fleet.take(0)

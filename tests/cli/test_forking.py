@@ -77,6 +77,7 @@ async def forked(action, cloud, db, launch, tmp_path):
 
 
 @pytest.mark.parametrize(("action", "expected"), [("terminate", "-15"), ("unwind", "true")])
+@pytest.mark.many_cases
 async def test_a_child_ends_and_the_replica_goes_on(cloud, db, launch, tmp_path, action, expected):
     replica, result = await forked(action, cloud, db, launch, tmp_path)
     assert result == expected

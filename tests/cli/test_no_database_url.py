@@ -21,6 +21,7 @@ def folder(env):
             EmbeddedPostgres(folder).crash()
 
 
+@pytest.mark.long
 async def test_from_the_first_run_to_a_killed_command(cloud, folder, env, cli, launch, tmp_path):
     assert "let `followd run` make one" in (await cli("status")).err
     cloud.append("s", "wamp.run.completed", run_id="r")

@@ -87,6 +87,7 @@ async def test_a_queued_run_shows_its_record(cloud, follow, tail):
     assert await process.wait() == 1
 
 
+@pytest.mark.long
 async def test_a_queued_run_is_not_sought_in_every_installation(cloud, env, tail, tmp_path):
     tokens = Tokens(cloud, tmp_path / "tokens")
     acme, beta = tokens.add("acme"), tokens.add("beta")
@@ -98,6 +99,7 @@ async def test_a_queued_run_is_not_sought_in_every_installation(cloud, env, tail
     assert acme.stats.requests == beta.stats.requests == 0
 
 
+@pytest.mark.long
 async def test_hostile_text_stays_text_on_a_terminal(cloud, db, follow, env):
     hostile = "\x1b]0;title\x07\x9b2J\r\n\u202e\x7f"
     cloud.append("s", f"odd{hostile}", {hostile: hostile}, run_id="r")
@@ -119,6 +121,7 @@ async def test_hostile_text_stays_text_on_a_terminal(cloud, db, follow, env):
     assert odd.replace("\x1b[22m", "").replace("\x1b[0m", "").isprintable()
 
 
+@pytest.mark.long
 async def test_a_closed_pipe_ends_it_quietly(cloud, db, follow, env):
     cloud.append("s")
     await follow(App())
@@ -136,6 +139,7 @@ async def test_a_closed_pipe_ends_it_quietly(cloud, db, follow, env):
 
 
 @pytest.mark.usefixtures("brisk")
+@pytest.mark.long
 async def test_a_wardrik_run_across_a_rewind(wardrik, follow, tail):
     wardrik.append("a", "wardrik.run.started", run_id=RUN_ID)
     wardrik.append("a", "wardrik.step.started", run_id=RUN_ID)

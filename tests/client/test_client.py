@@ -311,6 +311,7 @@ async def test_a_listeners_failure_repeats_no_other_call(cloud, db, follow):
 
 @pytest.mark.parametrize("kind", ["listener", "handler"])
 @pytest.mark.parametrize("hindrance", ["failing", "paused"])
+@pytest.mark.many_cases
 async def test_a_follower_never_overtakes(cloud, db, follow, cli, store, kind, hindrance):
     app, mended, seen = App(), hindrance != "failing", Counter()
 

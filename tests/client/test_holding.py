@@ -63,6 +63,7 @@ def never_closing(work):
 @pytest.mark.parametrize(
     ("run", "left"), [(asyncio.run, 0), (uvloop.run, 0), (closing_only, 1), (never_closing, 1)]
 )
+@pytest.mark.many_cases
 async def test_a_new_loop_for_each_request(ended, db, client, run, left):
     for _ in range(6):
         ending = await asyncio.to_thread(run, client.wait_for_run("s", "r", timeout=PATIENCE))
@@ -92,6 +93,7 @@ async def test_threads_wait_at_once_and_are_closed_from_another(cloud, db, follo
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.many_cases
 async def test_across_a_fork(ended, dsn, loop):
     command = [sys.executable, "-c", FORKING, dsn, loop]
     result = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)

@@ -114,6 +114,7 @@ async def test_read_only_is_enforced_on_the_server(open_console, cloud, follow, 
     assert not re.search("Retry|Skip…|Pause", shown.text)
 
 
+@pytest.mark.long
 async def test_the_command_prints_a_link_and_logs_no_token(start_process, env, tmp_path):
     settings = env | {"FOLLOWD_LOG_LEVEL": "debug"}
     process = await start_process(["console", "--listen", "127.0.0.1:0"], settings, tmp_path)

@@ -22,6 +22,7 @@ from tests.support import processes
 from tests.support.database import PATIENCE
 
 
+@pytest.mark.long
 async def test_the_demo_passes_whatever_the_users_settings(tmp_path):
     (tmp_path / ".env").write_text("FOLLOWD_RETENTION=nonsense\n")
     wrong = dict.fromkeys(["DATABASE_URL", "WAMP_TOKEN_FILE", "followd_lease", "PGSSLMODE"], "?")
@@ -33,6 +34,7 @@ async def test_the_demo_passes_whatever_the_users_settings(tmp_path):
     assert 0 < handled[-1] < int(total.replace(",", ""))
 
 
+@pytest.mark.long
 async def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path):
     demo = await processes.spawn(["demo"], {}, tmp_path)
     await demo.stdout.readuntil(b"handled")
@@ -46,6 +48,7 @@ async def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path):
     assert not any(map(Path.exists, folders))
 
 
+@pytest.mark.long
 async def test_kept_running_it_can_be_played_with(dsn, db):
     said = asyncio.Queue()
     story = asyncio.create_task(tell(dsn, said.put_nowait, keep_running=True, scene=0.1))
@@ -84,6 +87,7 @@ async def test_a_lost_effect_fails_the_demo(dsn, db):
     assert "0 instead of 1" in said[-1]
 
 
+@pytest.mark.long
 async def test_the_check_finds_each_kind_of_damage(cloud, wardrik, db, follow, tmp_path):
     traffic = Traffic(cloud, wardrik)
     for _ in range(25):

@@ -235,6 +235,7 @@ def test_the_dashboard_arrives_whole(everything):
         ("prometheusRule.enabled=true,prometheusRule.disabled={FollowdLag}", "FollowdLag,"),
     ],
 )
+@pytest.mark.many_cases
 def test_a_wrong_value_is_refused_by_name(value, named):
     with pytest.raises(Refused, match=named):
         render("--set", value)

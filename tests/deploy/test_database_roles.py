@@ -111,6 +111,7 @@ async def running(roles, cloud, cli, follow, app, request):
 
 
 @pytest.mark.parametrize("running", ["One role", "A separate owner"], indirect=True)
+@pytest.mark.many_cases
 async def test_the_service_handles_events_and_runs_commands(running, roles, cli):
     assert await roles.value("service", "SELECT count(*) FROM transcript") == 3
     for command in (["status"], ["pause", "transcript"], ["erase", "s"]):

@@ -16,6 +16,7 @@ RULE_TESTS = ROOT / "deploy/alerts.test.yaml"
 RUNBOOK = ROOT / "docs/runbook.md"
 
 
+@pytest.mark.long
 def test_the_rules_pass_their_unit_tests():
     run("promtool", "test", "rules", RULE_TESTS)
 

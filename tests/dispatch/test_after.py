@@ -42,6 +42,7 @@ async def do_nothing(event, tx):
 
 @pytest.mark.parametrize("kind", ["handler", "listener"])
 @pytest.mark.parametrize("between", [None, "*", "never"], ids=["next", "third", "past an idle one"])
+@pytest.mark.many_cases
 async def test_a_replay_hides_no_row_from_a_handler_downstream(
     cloud, db, follow, store, kind, between
 ):

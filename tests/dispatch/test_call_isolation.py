@@ -74,6 +74,7 @@ SETTERS = {
 
 
 @pytest.mark.parametrize("setter", SETTERS)
+@pytest.mark.many_cases
 async def test_what_a_call_sets_ends_with_it(dsn, db, setter):
     await db.execute(
         "CREATE FUNCTION become(t text) RETURNS text RETURN set_config('app.tenant', t, true)"

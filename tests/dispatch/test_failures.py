@@ -35,6 +35,7 @@ async def test_a_failing_event_is_retried_while_all_else_goes_on(cloud, db, foll
 
 
 @both_kinds
+@pytest.mark.many_cases
 async def test_many_failing_logs_each_stop_at_their_own_event(cloud, db, follow, kind):
     app = App()
 
@@ -126,6 +127,7 @@ async def deaf_to_cancellation(tx):
 @pytest.mark.parametrize(
     "hang", [for_ever, deaf_to_cancellation, lambda tx: tx.execute("SELECT pg_sleep(600)")]
 )
+@pytest.mark.many_cases
 async def test_a_call_that_never_returns_times_out(cloud, db, follow, hang):
     app, hanging = App(), True
 
@@ -146,6 +148,7 @@ async def test_a_call_that_never_returns_times_out(cloud, db, follow, hang):
 
 
 @both_kinds
+@pytest.mark.long
 async def test_hanging_logs_never_take_every_slot(cloud, db, follow, kind):
     app, release = App(), asyncio.Event()
     logs = [f"fine-{n}" for n in range(10)] + ["hang-1", "hang-2", "hang-3"]
@@ -226,6 +229,7 @@ async def test_a_hang_met_while_narrowing_does_not_hold_the_group(cloud, db, fol
     assert await db.effects(2) == {"fine": [1], "also fine": [1]}
 
 
+@pytest.mark.long
 async def test_many_blocked_logs_neither_hide_a_free_one_nor_stay_locked(cloud, db, follow):
     app, release = App(), asyncio.Event()
     blocked = cloud.fill(500, 1)

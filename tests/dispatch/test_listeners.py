@@ -156,6 +156,7 @@ async def test_only_the_event_that_raised_is_blamed(backlog, db, follow, error):
 
 
 @pytest.mark.parametrize("change", ["pause", "erase", "newer version", "lost hold"])
+@pytest.mark.many_cases
 async def test_the_write_after_a_call_notices(backlog, db, follow, store, change):
     await backlog("s", 5)
     follower = await follow((listener := Listener(stop := Stop())).app)

@@ -11,6 +11,7 @@ from followd import App
 from tests.support.database import record, upto
 
 
+@pytest.mark.long
 async def test_slow_calls_are_not_cancelled_once_one_has_shown(cloud, db, follow, monkeypatch):
     for module in ("sizing", "decision"):
         monkeypatch.setattr(f"followd.dispatch.{module}.SLOW_CALL", 0.5)

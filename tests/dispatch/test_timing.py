@@ -69,6 +69,7 @@ async def test_each_kind_of_handler_waits_on_both_sources(
 
 
 @pytest.mark.parametrize("limits", [Limits.unlimited(keep_alive=0.05, page_size=n) for n in (1, 9)])
+@pytest.mark.many_cases
 async def test_own_times_decide_whatever_the_pages_and_in_a_replay(cloud, db, store, follow):
     async def forget(tx):
         await tx.execute("DELETE FROM effects WHERE handler = 'quiet'")

@@ -76,6 +76,7 @@ MISBEHAVIOURS = {
 
 @both_kinds
 @pytest.mark.parametrize(("misbehave", "error"), MISBEHAVIOURS.values(), ids=MISBEHAVIOURS)
+@pytest.mark.many_cases
 async def test_a_failure_is_that_events_alone(cloud, db, follow, kind, misbehave, error):
     await db.execute("CREATE TABLE pair (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
     app, broken = App(), True

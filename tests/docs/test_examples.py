@@ -177,6 +177,7 @@ def counting(*versions):
     return app
 
 
+@pytest.mark.long
 async def test_a_table_is_rebuilt_under_a_new_name_while_it_is_read(cloud, db, follow, cli):
     async def is_complete_after_another_event():
         head = cloud.append("s")["sequence"]

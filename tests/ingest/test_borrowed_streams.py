@@ -47,6 +47,7 @@ async def test_a_deep_session_takes_one_request_and_gives_its_stream_back(cloud,
 
 
 @pytest.mark.parametrize("limits", [Limits.unlimited(pace_replay=False, unflushed_bytes=2**16)])
+@pytest.mark.long
 async def test_a_cloud_that_closes_slow_readers(cloud, db, follow, app):
     cloud.fill(2, 20_000, size=1000)
     await follow(app, FOLLOWD_RECONNECT_SPREAD="30s")
@@ -72,6 +73,7 @@ async def test_max_streams_is_never_passed(cloud, db, follow, app, most):
     ],
     ids=["cut", "ended", "silent"],
 )
+@pytest.mark.many_cases
 async def test_a_stream_that_fails_hands_over_without_a_seam(cloud, db, follow, app, fault):
     await follow(app)
     await make_busy(cloud, db, ["s"], rounds=4)
@@ -84,6 +86,7 @@ async def test_a_stream_that_fails_hands_over_without_a_seam(cloud, db, follow, 
 @pytest.mark.parametrize(
     "crowd", [lambda faults: faults.hold_streams(59), lambda faults: faults.cap_process_streams(5)]
 )
+@pytest.mark.many_cases
 async def test_where_streams_are_scarce_it_borrows_fewer_and_stops_knocking(
     cloud, db, follow, app, crowd
 ):
@@ -106,6 +109,7 @@ async def test_by_default_a_quarter_of_the_streams_is_left_to_others(cloud, db, 
     assert (cloud.stats.peak_streams, cloud.stats.streams_refused) == (48, 0)
 
 
+@pytest.mark.long
 async def test_a_successor_follows_beside_a_frozen_leaders_streams_and_leaves_room(
     cloud, db, launch
 ):

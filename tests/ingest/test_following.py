@@ -100,6 +100,7 @@ async def test_a_handler_added_later_costs_no_request(cloud, db, follow, app):
         ({"source": "wardrik"}, []),
     ],
 )
+@pytest.mark.many_cases
 async def test_filters(cloud, db, follow, options, expected):
     app = App()
     app.handler("effects", **options)(record)

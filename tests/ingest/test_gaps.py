@@ -44,6 +44,7 @@ async def passed_over(db):
     ],
     ids=["narrow", "wider than a page", "at the end", "several"],
 )
+@pytest.mark.many_cases
 async def test_one_acceptance_passes_exactly_one_gap(cloud, db, store, follow, app, head, gaps):
     grow(cloud, "s", head)
     for gap in gaps:
@@ -69,6 +70,7 @@ async def test_missing_and_unreadable_events_in_a_row_are_one_gap(cloud, db, sto
 
 
 @pytest.mark.parametrize(("failing", "status"), [(12, 500), (30, 500), (12, 504)])
+@pytest.mark.many_cases
 async def test_an_event_that_fails_its_pages_is_all_that_goes(
     cloud, db, store, follow, app, cli, failing, status
 ):
@@ -84,6 +86,7 @@ async def test_an_event_that_fails_its_pages_is_all_that_goes(
 
 @pytest.mark.parametrize("limits", [Limits.unlimited()])
 @pytest.mark.parametrize("status", [403, 500])
+@pytest.mark.long
 async def test_a_log_that_is_refused_as_a_whole_loses_nothing(cloud, db, follow, app, cli, status):
     grow(cloud, "s", 5)
     cloud.faults.fail(10**6, status=status, session_id="s")

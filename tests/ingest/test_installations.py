@@ -145,6 +145,7 @@ async def test_another_origin_must_show_the_same_events(cloud, filled, db, follo
 
 
 @pytest.mark.parametrize("empty", [False, True])
+@pytest.mark.many_cases
 async def test_an_accepted_installation_replaces_the_old_one(
     cloud, db, follow, app, cli, logs, empty
 ):
@@ -184,6 +185,7 @@ async def test_a_token_trusted_while_nothing_was_stored_is_not_trusted_later(
 
 @pytest.mark.usefixtures("brisk")
 @pytest.mark.parametrize("change", ["key", "wipe and key", "restore and URL"])
+@pytest.mark.many_cases
 async def test_the_same_wardrik_deployment_goes_on(wardrik, db, follow, app, change):
     wardrik.append("a")
     follower = await follow(app)

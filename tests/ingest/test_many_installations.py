@@ -198,6 +198,7 @@ async def test_a_list_that_was_never_read_has_no_last_one(follow, logs):
 
 
 @pytest.mark.parametrize("fault", ["raises", "hangs", "too long", "none"])
+@pytest.mark.many_cases
 async def test_a_list_that_cannot_be_read_leaves_the_last(
     cloud, db, follow, logs, monkeypatch, fault
 ):
@@ -395,6 +396,7 @@ async def test_leases_spread_and_are_taken_over(cloud, db, follow, app, enlist):
     await db.until(lambda: all(each.notice_streams == 1 for each in customers))
 
 
+@pytest.mark.long
 async def test_series_and_idle_queries_do_not_follow_the_count(
     db, follow, app, enlist, monkeypatch, cli
 ):

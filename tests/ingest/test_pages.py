@@ -31,6 +31,7 @@ def envelope(sequence, data=b"{}"):
     ],
     ids=["cut", "empty", "empty with more", "500", "404", "not a page", "429", "redirect"],
 )
+@pytest.mark.many_cases
 async def test_a_passing_fault_is_retried(cloud, db, follow, app, logs, fault):
     (log,) = cloud.fill(1, 150)
     fault(cloud.faults)
@@ -61,6 +62,7 @@ async def test_nul_and_lone_surrogates_are_stored_and_handled(cloud, db, follow,
 
 
 @pytest.mark.parametrize("size", [2 * 2**20, 17 * 2**20])
+@pytest.mark.many_cases
 async def test_large_and_deep_events_within_the_limits(cloud, db, follow, app, size):
     grow(cloud, "s", 110)
     cloud.append("s", data={"text": "x" * size})
@@ -87,6 +89,7 @@ BAD_EVENTS = {
 
 
 @pytest.mark.parametrize(("make", "reason"), BAD_EVENTS.values(), ids=BAD_EVENTS)
+@pytest.mark.many_cases
 async def test_a_bad_event_sets_only_its_log_aside(cloud, db, follow, app, logs, make, reason):
     grow(cloud, "bad", 114)
     cloud.append_raw("bad", make())
@@ -101,6 +104,7 @@ async def test_a_bad_event_sets_only_its_log_aside(cloud, db, follow, app, logs,
 
 
 @pages_or_streams
+@pytest.mark.many_cases
 async def test_a_gap_stops_its_log_until_it_closes(cloud, db, follow, app, logs, streams):
     grow(cloud, "s", 150)
     cloud.faults.hide("s", 120, 122)
@@ -154,6 +158,7 @@ async def test_one_sessions_retry_after_holds_back_no_other(cloud, db, follow, a
 
 
 @pytest.mark.parametrize("status", [500, 503, 522])
+@pytest.mark.many_cases
 async def test_an_outage_is_no_logs_own_problem(cloud, db, follow, app, logs, status):
     sessions = cloud.fill(4, 1)
     cloud.faults.fail(17, status=status, route="page")

@@ -51,6 +51,7 @@ def busy(cloud, sessions, per_second=2, label="live", first=0):
         cloud.process(steady(cloud, key, per_second, label))
 
 
+@pytest.mark.long
 def test_steady_sessions_stream_for_a_few_requests_an_hour(virtual_cloud):
     cloud = virtual_cloud()
     busy(cloud, 45)
@@ -59,6 +60,7 @@ def test_steady_sessions_stream_for_a_few_requests_an_hour(virtual_cloud):
     assert (cloud.throttled, cloud.requests < 45 * 8) == (0, True)
 
 
+@pytest.mark.long
 def test_bursty_sessions_take_streams_and_give_them_back(virtual_cloud):
     cloud = virtual_cloud(max_streams=31)
     for key in range(300):
@@ -69,6 +71,7 @@ def test_bursty_sessions_take_streams_and_give_them_back(virtual_cloud):
     assert (cloud.throttled, cloud.peak_streams) == (0, 31)
 
 
+@pytest.mark.long
 def test_a_few_heavy_sessions_keep_their_streams_among_many_light_ones(virtual_cloud):
     cloud = virtual_cloud()
     busy(cloud, 2000, per_second=1 / 300, label="light")
@@ -80,6 +83,7 @@ def test_a_few_heavy_sessions_keep_their_streams_among_many_light_ones(virtual_c
     assert cloud.throttled == 0
 
 
+@pytest.mark.long
 def test_a_crowd_is_served_in_turn_at_the_full_quota(virtual_cloud):
     cloud = virtual_cloud()
     busy(cloud, 200)
@@ -91,6 +95,7 @@ def test_a_crowd_is_served_in_turn_at_the_full_quota(virtual_cloud):
     assert (cloud.throttled, cloud.requests > 0.99 * 6000) == (0, True)
 
 
+@pytest.mark.long
 def test_more_events_than_pages_can_carry_are_still_kept_up_with(virtual_cloud):
     cloud = virtual_cloud()
     busy(cloud, 400, per_second=4)
@@ -101,6 +106,7 @@ def test_more_events_than_pages_can_carry_are_still_kept_up_with(virtual_cloud):
 
 
 @pytest.mark.parametrize(("sessions", "ends_per_second"), [(200, 2), (120, 1), (200, 4)])
+@pytest.mark.long
 def test_in_a_crowd_a_runs_end_jumps_the_queue_at_a_bounded_cost(
     virtual_cloud, sessions, ends_per_second
 ):
@@ -116,6 +122,7 @@ def test_in_a_crowd_a_runs_end_jumps_the_queue_at_a_bounded_cost(
     assert cloud.percentile("live", 1) < 1.5 * one_round
 
 
+@pytest.mark.long
 def test_live_goes_first_and_backfill_takes_the_rest(virtual_cloud):
     cloud = virtual_cloud()
     cloud.backlog(range(100, 20_100), events=20)
@@ -127,6 +134,7 @@ def test_live_goes_first_and_backfill_takes_the_rest(virtual_cloud):
     assert (len(cloud.latencies["backfill"]), cloud.throttled) == (400_000, 0)
 
 
+@pytest.mark.long
 def test_backfill_is_not_starved_by_a_crowd(virtual_cloud):
     cloud = virtual_cloud()
     busy(cloud, 200)
@@ -156,6 +164,7 @@ def test_pages_only(virtual_cloud):
     assert cloud.percentile("live", 1) < 6
 
 
+@pytest.mark.long
 def test_a_neighbour_is_never_refused_during_a_backfill(virtual_cloud):
     cloud = virtual_cloud()
     cloud.process(cloud.neighbour(3))
@@ -173,6 +182,7 @@ def test_a_greedy_neighbour_leaves_followd_its_floor(virtual_cloud):
     assert cloud.requests >= 0.99 * 2 * HOUR
 
 
+@pytest.mark.long
 def test_it_does_not_keep_knocking_where_others_hold_the_streams(virtual_cloud):
     cloud = virtual_cloud(free_streams=3)
     busy(cloud, 10, per_second=1)

@@ -80,6 +80,7 @@ async def test_the_hosts_own_types_are_delivered_and_are_no_runs(wardrik, db, fo
     await db.until("SELECT count(*) = 0 FROM followd.interactions")
 
 
+@pytest.mark.long
 async def test_old_and_new_agents_and_conversations(wardrik, db, follow, app):
     old = wardrik.fill(230, 2) + wardrik.fill(1, 1001)
     await follow(app)

@@ -81,6 +81,7 @@ async def test_a_loss_before_the_first_read_is_no_alarm(wardrik, db, follow, app
 @both_logs
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
 @pytest.mark.parametrize(("kept", "regrown"), [(0, 2), (0, 9), (4, 5), (4, 6), (4, 9)])
+@pytest.mark.many_cases
 async def test_a_rewound_log_goes_on_as_a_new_one(
     wardrik, db, follow, app, log, running, kept, regrown
 ):
@@ -140,6 +141,7 @@ async def test_rewound_again_and_again(wardrik, db, follow, app, log):
 
 
 @pytest.mark.parametrize(("kept", "regrown"), [(0, 1), (0, 0), (3, 3)])
+@pytest.mark.many_cases
 async def test_a_backup_that_undoes_a_rewind_doubles_nothing(
     wardrik, db, follow, app, logs, kept, regrown
 ):
@@ -171,6 +173,7 @@ async def test_a_backup_with_events_that_were_dropped_doubles_nothing(wardrik, d
     assert (await db.effects())["agents/a#2"] == [106]
 
 
+@pytest.mark.long
 async def test_survivors_behind_a_broken_event_are_not_handled_again(wardrik, db, follow, app, cli):
     grow_wardrik(wardrik, "agents/a", 2)
     wardrik.append_raw("a", b"{}")

@@ -98,6 +98,7 @@ async def test_pages_that_fail_for_every_log(wardrik, db, reported):
     await reported()
 
 
+@pytest.mark.long
 async def test_a_hidden_conversation_shows_until_it_is_allowed(wardrik, db, cli):
     async def shows(words):
         return words in " ".join((await cli("status")).out.split())

@@ -50,6 +50,7 @@ async def test_the_series_are_fixed_whatever_the_logs_and_types(cloud, db, follo
 
 
 @pytest.mark.parametrize("limits", [SLOW_CLOUD])
+@pytest.mark.long
 async def test_a_first_run_is_backfill_and_not_live_lag(cloud, db, follow, app, cli):
     cloud.fill(1000, 2)
     follower = await follow(app)
@@ -69,6 +70,7 @@ async def test_a_first_run_is_backfill_and_not_live_lag(cloud, db, follow, app, 
     )
 
 
+@pytest.mark.long
 async def test_every_replica_tells_the_same_of_the_store(cloud, db, follow):
     app = App()
 
@@ -109,6 +111,7 @@ async def test_status_says_why_and_what_to_type(cloud, db, follow, cli):
     assert (await cli("status")).out.startswith("Not running")
 
 
+@pytest.mark.long
 async def test_status_watch_keeps_printing(cloud, db, follow, app, env, tmp_path):
     await follow(app)
     watch = await processes.spawn(["status", "--watch"], env, tmp_path)

@@ -54,6 +54,7 @@ async def test_a_failure_is_reported_once_however_its_group_is_rerun(dsn):
 
 
 @pytest.mark.parametrize("error", [ValueError("private"), SystemExit("private"), None])
+@pytest.mark.many_cases
 async def test_its_errors_and_hangs_harm_nothing(cloud, db, follow, logs, monkeypatch, error):
     async def on_error(*_):
         raise error or await asyncio.Future()
@@ -114,6 +115,7 @@ async def test_a_report_under_way_ends_before_the_lifespan(cloud, follow, logs):
     assert order == ["reported", "left"]
 
 
+@pytest.mark.long
 async def test_sentry_gets_each_failure_once(cloud, db, launch, tmp_path):
     for log in ("a", "b"):
         for n in range(1, 21):

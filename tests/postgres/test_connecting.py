@@ -322,6 +322,7 @@ async def test_a_full_server_is_told_apart_though_another_host_is_down(db, new_r
     assert isinstance(raised.value.cause, asyncpg.TooManyConnectionsError)
 
 
+@pytest.mark.long
 async def test_the_embedded_server_takes_no_variable_or_password_meant_for_another(cli, tmp_path):
     with tempfile.TemporaryDirectory(prefix="followd-data-", dir="/tmp") as folder:
         os.chmod(folder, 0o711)  # noqa: PTH101

@@ -59,6 +59,7 @@ async def all_effects(db, count):
     await db.until("SELECT count(*) >= $1 FROM effects", count)
 
 
+@pytest.mark.long
 async def test_handlers_and_the_apps_client_stay_within_the_budget(cloud, db, follow, peak):
     async def handle(event, tx, handler):
         await app.client.erase("unknown")
@@ -91,6 +92,7 @@ async def test_an_explicit_concurrency_comes_on_top(cloud, db, follow, app, peak
 
 
 @pytest.mark.parametrize(("stuck", "sessions"), [(1, 20), (12, 1)], ids=["one", "more than fit"])
+@pytest.mark.long
 async def test_stuck_handlers_hold_back_no_other(cloud, db, follow, monkeypatch, stuck, sessions):
     for module in ("sizing", "decision"):
         monkeypatch.setattr(f"followd.dispatch.{module}.SLOW_CALL", 0.1)
@@ -110,6 +112,7 @@ async def test_stuck_handlers_hold_back_no_other(cloud, db, follow, monkeypatch,
         await all_effects(db, 25 * (sessions + count))
 
 
+@pytest.mark.long
 async def test_a_roles_limit_leaves_room_and_the_budget_grows_back(
     cloud, db, limited, follow, logs
 ):

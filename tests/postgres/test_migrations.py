@@ -34,6 +34,7 @@ def successors(tmp_path_factory):
 
 
 @pytest.mark.console_script
+@pytest.mark.long
 async def test_migrating_can_be_left_to_the_command(cloud, db, cli, follow, app):
     settings = {"FOLLOWD_SCHEMA": "later", "FOLLOWD_MIGRATE": "false"}
     result = await cli("run", **settings)
@@ -45,6 +46,7 @@ async def test_migrating_can_be_left_to_the_command(cloud, db, cli, follow, app)
     assert await db.effects(1) == {"s": [1]}
 
 
+@pytest.mark.long
 async def test_this_release_works_on_the_next_ones_schema(
     cloud, db, cli, launch, client, successors
 ):
@@ -79,6 +81,7 @@ async def test_this_release_works_on_the_next_ones_schema(
         assert result.status == 0, result
 
 
+@pytest.mark.long
 async def test_a_release_two_behind_is_refused_with_the_reason(cloud, db, cli, client, successors):
     assert await client.erase("connects") == 0
     for successor in successors:
@@ -98,6 +101,7 @@ async def test_a_release_two_behind_is_refused_with_the_reason(cloud, db, cli, c
             await fresh.wait_for_run("s", "r", timeout=PATIENCE)
 
 
+@pytest.mark.long
 async def test_the_release_that_was_rolled_back_to_survives_the_next_upgrade(
     cloud, db, cli, launch, successors
 ):
@@ -122,6 +126,7 @@ async def test_a_migration_that_meets_a_lock_holds_nothing_up(cloud, db, launch,
     await new.logs.seen("started")
 
 
+@pytest.mark.long
 async def test_a_migration_of_every_table_gets_through_steady_work(
     cloud, db, cli, follow, successors
 ):

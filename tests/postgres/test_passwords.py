@@ -81,6 +81,7 @@ def env(env, login):
 
 
 @pytest.mark.parametrize("way", ["file", "async def", "def"])
+@pytest.mark.many_cases
 async def test_the_service_its_client_and_its_url_follow_a_rotation(login, cloud, db, follow, way):
     async def use_the_url():
         await (await asyncpg.connect(app.database_url)).close()

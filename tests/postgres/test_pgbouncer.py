@@ -75,10 +75,12 @@ async def test_the_client(cloud, follow, app, pooled):
 
 
 @pytest.mark.parametrize("hold", ["await", "copy"])
+@pytest.mark.many_cases
 async def test_another_takes_over_from_a_frozen_replica(cloud, db, launch, hold):
     await check_takeover_from_frozen(cloud, db, launch, hold)
 
 
+@pytest.mark.long
 async def test_a_replica_frozen_while_it_receives_a_claim_is_ended(cloud, db, launch):
     """The statement has locked the cursor, and cannot commit until its large result is read."""
     await (await start(launch, {"listener": {}})).stop()

@@ -33,6 +33,7 @@ def db_url(cluster):
     return cluster.primary_url
 
 
+@pytest.mark.long
 async def test_work_resumes_on_the_promoted_standby(cluster, dsn, cloud, db, follow):
     @asynccontextmanager
     async def lifespan():

@@ -94,9 +94,11 @@ class TestOnAServerOfItsOwn:
         return server.url
 
     @pytest.mark.parametrize("ending", ["crash", "stop"])
+    @pytest.mark.many_cases
     async def test_going_down(self, cloud, db, launch, server, ending):
         await check_outage(cloud, db, launch, server.url, getattr(server, ending), server.start)
 
+    @pytest.mark.long
     async def test_turning_read_only(self, cloud, db, launch, dsn):
         async def set_read_only(value):
             await db.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
@@ -106,6 +108,7 @@ class TestOnAServerOfItsOwn:
             cloud, db, launch, dsn, lambda: set_read_only("on"), lambda: set_read_only("off")
         )
 
+    @pytest.mark.long
     async def test_failing_over_to_a_standby_that_is_behind(self, cloud, db, launch, server):
         """The standby has neither the last effects nor their cursors, so they are done again."""
         cloud.append("s")
@@ -143,6 +146,7 @@ def copy_as_standby(primary, standby):
 
 
 @pytest.mark.parametrize("fault", ["refuse", "silence"])
+@pytest.mark.many_cases
 async def test_the_network_failing(cloud, db, launch, proxy, fault):
     await check_outage(cloud, db, launch, proxy.url, getattr(proxy, fault), proxy.restore)
 
@@ -323,6 +327,7 @@ async def test_a_role_that_cannot_create_the_schema_is_told_the_remedy(cloud, cl
     assert 'CREATE SCHEMA "absent" AUTHORIZATION' in result.err
 
 
+@pytest.mark.long
 async def test_a_database_that_defaults_to_serializable(cloud, db, launch):
     name = await db.value("SELECT current_database()")
     await db.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")

@@ -121,6 +121,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.many_cases
 async def test_a_change_between_transactions(cloud, db, follow, logs, change):
     before, after, statement, argument = CHANGES[change]
     await db.execute(before)
@@ -142,6 +143,7 @@ async def test_a_change_between_transactions(cloud, db, follow, logs, change):
 
 
 @pytest.mark.parametrize("change", ["a function", "a domain", "a composite's names"])
+@pytest.mark.many_cases
 async def test_a_change_that_no_lock_holds_back_repeats_the_transaction(
     cloud, db, follow, url, change
 ):

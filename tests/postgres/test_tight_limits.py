@@ -3,12 +3,14 @@
 import asyncio
 
 import asyncpg
+import pytest
 
 from followd import App
 from tests.support import pgbouncer
 from tests.support.database import record
 
 
+@pytest.mark.long
 async def test_slow_calls_that_fill_a_poolers_pool_get_through(cloud, db, follow, logs, pooled):
     """The pooler has six backends. With all six in a call, the heartbeat gets none in time."""
     app = App()

@@ -11,6 +11,8 @@ from followd import Client
 from tests.support.database import PATIENCE, TEST_TABLES, upto
 from tests.support.releases import FIRST_RELEASE, install_from_git, running
 
+pytestmark = pytest.mark.long
+
 APP = """
 import os
 from followd import App, Skip

@@ -116,6 +116,7 @@ def scene(cloud, db, launch, follow, tmp_path):
         ("listener", "exit_at_once", 2),
     ],
 )
+@pytest.mark.many_cases
 async def test_an_event_that_kills_the_process_fails_and_can_be_skipped(
     scene, db, cli, kind, harm, replicas
 ):
@@ -129,6 +130,7 @@ async def test_an_event_that_kills_the_process_fails_and_can_be_skipped(
     await db.until("SELECT NOT EXISTS (SELECT FROM followd.suspects)")
 
 
+@pytest.mark.long
 async def test_a_crash_that_comes_late_in_the_call(scene):
     await scene.store("exit_later", 1.5)
     async with scene.running("handler"):
@@ -136,6 +138,7 @@ async def test_a_crash_that_comes_late_in_the_call(scene):
     assert scene.deaths <= 4
 
 
+@pytest.mark.long
 async def test_a_crash_behind_a_pooler_is_counted_before_the_lease_ends(scene, pooled):
     await scene.store("segfault")
     async with scene.running("handler", FOLLOWD_DATABASE_URL=pooled, FOLLOWD_LEASE="3s"):
@@ -143,6 +146,7 @@ async def test_a_crash_behind_a_pooler_is_counted_before_the_lease_ends(scene, p
     assert scene.deaths <= 4
 
 
+@pytest.mark.long
 async def test_a_retry_costs_one_death_and_a_higher_version_tries_at_once(scene, db, cli, launch):
     await scene.store("exit_at_once")
     async with scene.running("handler"):
@@ -158,6 +162,7 @@ async def test_a_retry_costs_one_death_and_a_higher_version_tries_at_once(scene,
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 async def test_kills_during_a_slow_call_blame_nobody(scene, db, kind):
     """The third kill finds the call with a note of its own, and only a fourth would convict it."""
     await scene.store("slow_call", 1.5)
@@ -185,6 +190,7 @@ async def test_a_clean_stop_is_no_death_and_new_work_needs_no_note(scene, cloud,
 
 
 @pytest.mark.parametrize(("kind", "replicas"), [*((kind, 2) for kind in KINDS), ("handler", 1)])
+@pytest.mark.many_cases
 async def test_a_call_that_blocks_for_longer_than_the_lease_is_made_once(
     scene, cloud, db, kind, replicas
 ):
@@ -201,6 +207,7 @@ async def test_a_call_that_blocks_for_longer_than_the_lease_is_made_once(
         assert scene.logged(entry) == []
 
 
+@pytest.mark.long
 async def test_a_call_that_keeps_the_gil_for_longer_than_the_lease_gets_through(scene, db):
     await scene.store("blocking_with_the_gil", 3)
     async with scene.running("handler", 2, FOLLOWD_LEASE="1s"):
@@ -246,6 +253,7 @@ async def test_blocked_time_counts_against_no_other_call(cloud, db, follow, logs
 
 
 @pytest.mark.parametrize(("kind", "replicas"), [("handler", 2), *((kind, 1) for kind in KINDS[1:])])
+@pytest.mark.long
 async def test_an_endless_loop_fails_its_event_at_the_timeout(scene, db, kind, replicas):
     await scene.store("endless_loop")
     async with scene.running(kind, replicas, {"timeout": 2}):
@@ -280,6 +288,7 @@ async def test_a_call_that_keeps_blocking_times_out_in_a_process_that_lives(scen
 
 
 @pytest.mark.parametrize("harm", ["endless_loop_in_a_task", "runaway_regex"])
+@pytest.mark.long
 async def test_a_block_that_the_watchdog_cannot_place_is_found_like_a_crash(scene, harm):
     await scene.store(harm)
     async with scene.running("listener", 1, {"timeout": 1}):
@@ -287,6 +296,7 @@ async def test_a_block_that_the_watchdog_cannot_place_is_found_like_a_crash(scen
     assert scene.deaths <= 4
 
 
+@pytest.mark.long
 async def test_in_the_users_own_program_the_process_is_not_ended(scene, env, tmp_path):
     await scene.store("endless_loop")
     options = {"timeout": 2}

@@ -160,12 +160,14 @@ async def end_calls_after_the_loss(cloud, db, follow, loss, listener):
 
 
 @every_loss
+@pytest.mark.many_cases
 async def test_a_call_in_flight_moves_no_other_logs_cursor(cloud, db, follow, loss):
     listener = HeldListener()
     await end_calls_after_the_loss(cloud, db, follow, loss, listener)
     assert listener.heard == {*LOST, *NEW}
 
 
+@pytest.mark.long
 async def test_a_failure_in_flight_holds_back_no_other_log(cloud, db, follow, loss):
     listener = HeldListener(RetryAfter(3600))
     await end_calls_after_the_loss(cloud, db, follow, loss, listener)
@@ -190,6 +192,7 @@ def check_only_lost_sessions_are_unheard(listener, on_record):
 
 
 @pytest.mark.parametrize("first_deploy", [False, True])
+@pytest.mark.many_cases
 async def test_a_handler_whose_registration_is_lost_goes_on(
     cloud, db, follow, app, loss, first_deploy
 ):
@@ -204,6 +207,7 @@ async def test_a_handler_whose_registration_is_lost_goes_on(
     assert await db.effects(2) == {"s": upto(2)}
 
 
+@pytest.mark.long
 async def test_handlers_that_are_registered_again_under_other_keys_go_on(cloud, db, follow, loss):
     await (await follow(App())).stop()
     await loss.mark()
@@ -244,6 +248,7 @@ async def test_a_listener_that_is_registered_again_keeps_its_start(cloud, db, fo
 
 
 @every_loss
+@pytest.mark.many_cases
 async def test_sessions_whose_notices_are_lost_are_fetched_again(cloud, db, follow, app, loss):
     await follow(app)
     cloud.append("known")
@@ -261,6 +266,7 @@ async def test_sessions_whose_notices_are_lost_are_fetched_again(cloud, db, foll
     assert await db.effects(5) == {"known": upto(2), "unknown": [1], "last": [1], "new": [1]}
 
 
+@pytest.mark.long
 async def test_one_failover_after_another(cloud, db, follow, app, loss):
     await follow(app)
     for count in upto(3):

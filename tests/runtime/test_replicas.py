@@ -68,6 +68,7 @@ async def test_another_takes_over_from_a_killed_one(cloud, db, launch, hold, lea
 
 
 @pytest.mark.parametrize("hold", ["await", "copy"])
+@pytest.mark.many_cases
 async def test_another_takes_over_from_a_frozen_one(cloud, db, launch, hold):
     await check_takeover_from_frozen(cloud, db, launch, hold)
 
@@ -103,6 +104,7 @@ async def test_a_deploy_of_other_handlers_and_its_rollback_lose_nothing(cloud, d
         running = successor
 
 
+@pytest.mark.long
 async def test_a_rollback_gets_the_types_that_a_deploy_left_out(cloud, db, launch):
     old = await start_leader(launch, {"effects": {"types": ["a", "b"]}})
     new = await start(launch, {"effects": {"types": "a"}})
@@ -120,6 +122,7 @@ async def test_a_rollback_gets_the_types_that_a_deploy_left_out(cloud, db, launc
     [({"types": "a", "version": 2}, "aaaa"), ({"types": ["a", "b"], "version": 1}, "abab")],
     ids=["higher version", "wider types"],
 )
+@pytest.mark.many_cases
 async def test_the_new_one_alone_runs_until_it_is_rolled_back(cloud, db, launch, options, types):
     await start_leader(launch, {"effects": {"types": "a", "version": 1}}, NAME="old")
     new = await start(launch, {"effects": options}, NAME="new")
@@ -138,6 +141,7 @@ async def test_the_new_one_alone_runs_until_it_is_rolled_back(cloud, db, launch,
     [(["a", "both"], ["ab", "both"]), (["a", "both"], ["a[b]", "both"])],
     ids=["swapped", "a glob that only looks wider"],
 )
+@pytest.mark.many_cases
 async def test_an_event_that_only_one_deployment_wants_is_left_for_it(
     cloud, db, launch, name, old_types, new_types
 ):
@@ -214,6 +218,7 @@ async def test_losing_the_lease_closes_every_stream(cloud, wardrik, db, follow, 
 
 
 @pytest.mark.console_script
+@pytest.mark.long
 async def test_a_background_task_that_dies_ends_the_process(cloud, db, launch):
     replica = await start_leader(launch)
     await db.execute("ALTER TABLE followd.logs RENAME head TO hidden")

@@ -47,6 +47,7 @@ async def two_waiting_logs(cloud, db):
 
 
 @pytest.mark.parametrize("fault", ["outage", "mute stream", "dead token", "malformed notice"])
+@pytest.mark.many_cases
 async def test_no_alarm_while_the_source_is_not_heard(cloud, db, store, follow, fault, monkeypatch):
     await follow(recording(**TIMED))
     await two_waiting_logs(cloud, db)

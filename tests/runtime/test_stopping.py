@@ -56,6 +56,7 @@ async def test_a_listeners_call_finishes_and_is_not_repeated(cloud, db, launch):
         *(pytest.param(hold, marks=pytest.mark.console_script) for hold in ("swallow", "thread")),
     ],
 )
+@pytest.mark.many_cases
 async def test_a_call_that_never_returns_is_rolled_back_and_not_blamed(cloud, db, launch, hold):
     replica = await holding(cloud, launch, hold, FOLLOWD_SHUTDOWN_TIMEOUT="100ms")
     assert await replica.stop() == 0
@@ -85,6 +86,7 @@ async def test_a_lifespan_that_never_ends_cannot_keep_the_process_alive(cloud, l
 
 
 @pytest.mark.parametrize("fault", [Proxy.refuse, Proxy.silence])
+@pytest.mark.many_cases
 async def test_stopping_while_postgres_is_away(cloud, proxy, launch, fault):
     replica = await holding(cloud, launch, "await", FOLLOWD_DATABASE_URL=proxy.url)
     fault(proxy)

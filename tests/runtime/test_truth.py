@@ -127,6 +127,7 @@ async def test_a_log_whose_id_is_refused(cloud, follow, app, status):
     assert "Caught up" not in await status("log odd#2 is not followed")
 
 
+@pytest.mark.long
 async def test_a_source_that_was_removed_can_be_retired(
     cloud, wardrik, db, follow, app, cli, status
 ):

@@ -14,6 +14,7 @@ def limits():
 
 
 @pytest.mark.parametrize("sessions", [1, 100], ids=["nothing comes", "a buffer's worth comes"])
+@pytest.mark.many_cases
 async def test_run_and_doctor_name_a_buffering_proxy(cloud, db, follow, app, cli, logs, sessions):
     cloud.fill(sessions, 1)
     async with nginx(cloud.url) as url:

@@ -66,6 +66,7 @@ async def test_a_restart_resumes_from_the_watermark(cloud, db, follow, app):
 @pytest.mark.parametrize(
     "change", ["origin = 'https://elsewhere'", "swept_at = now() - interval '25 hours'"]
 )
+@pytest.mark.many_cases
 async def test_another_origin_or_a_days_passing_brings_on_a_sweep(cloud, db, follow, app, change):
     cloud.append("s")
     follower = await follow(app)
@@ -102,6 +103,7 @@ async def test_a_sweep_that_is_cut_is_repeated(cloud, db, follow, app):
      b'{"data":{"sessionId":"x","lastEventSequence":99999999999999999999}}'],
     ids=lambda data: repr(data[:20]),
 )  # fmt: skip
+@pytest.mark.many_cases
 async def test_a_malformed_notice_is_counted_and_brings_on_a_sweep(cloud, db, follow, app, data):
     cloud.append("s")
     follower = await follow(app)
@@ -130,6 +132,7 @@ async def test_stale_and_unknown_notices_cost_no_request(cloud, db, follow, app)
 
 @pytest.mark.parametrize("fault", ["cut", "mid-message", "shutdown", "silence"])
 @pytest.mark.parametrize("limits", [Limits.unlimited(notice_interval=0.01, keep_alive=0.1)])
+@pytest.mark.many_cases
 async def test_nothing_is_missed_across_a_reconnect(cloud, db, follow, app, fault):
     cloud.append("s")
     await follow(app, FOLLOWD_SILENCE_TIMEOUT="1s")
@@ -249,6 +252,7 @@ async def test_an_error_that_echoes_the_token_is_masked(cloud, follow, app, logs
 
 
 @pytest.mark.parametrize("session", ["a\0b", "a#2", "x" * 3000], ids=["NUL", "successor", "long"])
+@pytest.mark.many_cases
 async def test_an_id_that_cannot_be_kept_is_named_once(cloud, db, follow, app, logs, session):
     for log in (session, "s"):
         cloud.append(log)

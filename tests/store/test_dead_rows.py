@@ -1,5 +1,7 @@
 """An open snapshot keeps every dead row. That must neither slow the queue nor hide work in it."""
 
+import pytest
+
 from followd.store.lookout import floors_of
 from tests.support.database import poll
 from tests.support.queue import handler, listener
@@ -22,6 +24,7 @@ async def raise_floors(replica, db):
     await poll(look)
 
 
+@pytest.mark.long
 async def test_costs_do_not_grow_with_dead_rows(start, db, other):
     first, follower, heard = handler(), handler("follower", after="h"), listener()
     replica = await start(first, follower, heard)

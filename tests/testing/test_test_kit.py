@@ -110,6 +110,7 @@ async def test_a_handler_that_swallows_its_cancellation_raises_too(dsn):
 
 @pytest.mark.parametrize("timeout", [2, 30])
 @pytest.mark.parametrize("kind", ["handler", "batch_handler", "listener"])
+@pytest.mark.many_cases
 async def test_a_breakpoint_neither_times_out_nor_is_repeated(dsn, monkeypatch, kind, timeout):
     # Like a debugger, this stops the loop for longer than the service would bear with a call.
     monkeypatch.setattr(sys, "breakpointhook", lambda: time.sleep(2.3))
@@ -211,6 +212,7 @@ def test_the_manuals_tests_pass_in_a_project_of_their_own(tmp_path, followd_post
     assert " 3 passed in" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.long
 def test_a_users_program_passes_strict_mypy():
     program = "tests/typing_usage.py"
     result = subprocess.run(
