@@ -139,12 +139,18 @@ async def test_a_refusal_shrinks_the_budget_and_fails_no_transaction(db, limited
     name, settings = limited
     database = await Database.open(settings["FOLLOWD_DATABASE_URL"], limit=24)
     pools = [database.create_pool(Use.SHARING, 1) for _ in range(25)]
+    served, all_answered = [], asyncio.Event()
 
     async def work(pool):
         async with database.acquire(pool) as connection:
-            await connection.execute("SELECT pg_sleep(0.05)")
+            served.append(await connection.fetchval("SELECT 1"))
+            await all_answered.wait()
 
-    await asyncio.gather(*map(work, pools))
+    working = asyncio.gather(*map(work, pools))
+    # A connection that closed earlier would let in one that Postgres has no room for.
+    await db.until(lambda: served and len(served) == database.pools.budget.in_use)
+    all_answered.set()
+    await working
     await db.until(f"SELECT ({OURS}) BETWEEN 1 AND 9", name)
     for pool in pools:
         database.close_pool(pool)
