@@ -44,7 +44,7 @@ def verdict(status: Status) -> Verdict:
     if any(source.report and source.report.sweeping for source in status.sources):
         return Verdict("working", "Sweeping")
     if any(source.report and source.report.shortcomings for source in status.sources):
-        return Verdict("ok", "Current only in what the key can see")
+        return Verdict("ok", "Current only in what followd can read")
     return Verdict("ok", "Caught up")
 
 
