@@ -201,6 +201,7 @@ def test_the_console_has_its_own_pod_port_and_token(everything):
     assert "type" not in service
 
 
+@pytest.mark.long
 def test_rules_are_scoped_and_tuned(everything, tmp_path):
     spec = everything["PrometheusRule"]["spec"]
     rules = {rule["alert"]: rule for rule in spec["groups"][0]["rules"]}

@@ -9,12 +9,12 @@ from tests.support.database import PATIENCE
 from tests.support.postgres_proxy import free_port
 from tests.support.programs import program
 
-# Only its files are moved. How it proxies is left as it comes.
+# It proxies as nginx long did by default. Newer releases ask in HTTP/1.1, and hold no stream back.
 CONFIGURATION = """
 daemon off; master_process off; pid pid; error_log stderr notice;
 events {{}}
 http {{
-  access_log off;
+  access_log off; proxy_http_version 1.0;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
   scgi_temp_path .;
   server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; {directives} }} }}
