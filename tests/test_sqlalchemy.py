@@ -124,6 +124,7 @@ async def test_a_cancelled_block_leaves_nothing_and_the_handler_goes_on(dsn, db)
 
 
 @pytest.mark.parametrize("value", [{"é": [1, None]}, [], '{"a": 1}'])
+@pytest.mark.many_cases
 async def test_json_is_decoded_in_the_session_and_text_outside(dsn, db, value):
     async def keep(event, tx):
         async with session(tx) as s:
@@ -187,6 +188,7 @@ async def test_a_session_is_unusable_after_its_block(dsn):
         await handle(keep, dsn)
 
 
+@pytest.mark.long
 async def test_it_works_behind_pgbouncer(cloud, db, follow, logs, pooled):
     app = App()
 

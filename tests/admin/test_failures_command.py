@@ -24,6 +24,7 @@ def failing_app(broken):
     return app
 
 
+@pytest.mark.long
 async def test_the_log_entry_leads_to_the_event_and_the_traceback(cloud, db, follow, cli, logs):
     broken = [cloud.token]
     cloud.append("s 1", data={"price": 1})

@@ -73,6 +73,7 @@ async def test_skip_passes_one_event_on_record(cloud, db, cli, failing):
         (["accept-gap", "sess"], "session-1"),
     ],
 )
+@pytest.mark.many_cases
 async def test_a_mistyped_name_gets_the_nearest(cloud, cli, failing, args, meant):
     result = await cli(*args)
     assert (result.status, result.err.endswith(f"did you mean {meant!r}?\n")) == (1, True)
@@ -110,6 +111,7 @@ async def test_pause_waits_for_open_transactions_and_resume_goes_on(cloud, db, f
 
 
 @pytest.mark.parametrize("limits", [Limits(quota=3000, burst=10)])
+@pytest.mark.long
 async def test_wait_covers_the_backfill(cloud, db, follow, app, cli):
     cloud.fill(100, 2)
     await follow(app)
@@ -169,6 +171,7 @@ async def test_replay_needs_an_on_reset_or_consent(cloud, db, follow, app, cli, 
 
 
 @pytest.mark.parametrize("fault", ["raise ValueError", 'await tx.execute("COMMIT")'])
+@pytest.mark.many_cases
 async def test_a_failing_on_reset_changes_nothing(cloud, db, follow, app, cli, tmp_path, fault):
     (tmp_path / "handlers.py").write_text(APP.format(f"{RESET}    {fault}"))
     grow(cloud, 2)
@@ -180,6 +183,7 @@ async def test_a_failing_on_reset_changes_nothing(cloud, db, follow, app, cli, t
     assert await db.effects(3) == {"session-1": upto(3)}
 
 
+@pytest.mark.long
 async def test_replays_and_new_handlers_under_load_lose_nothing(cloud, db, follow, app, store):
     async def wipe(tx):
         await tx.execute("DELETE FROM effects WHERE handler = 'effects'")
@@ -196,6 +200,7 @@ async def test_replays_and_new_handlers_under_load_lose_nothing(cloud, db, follo
     assert await db.effects() == expected
 
 
+@pytest.mark.long
 async def test_a_dropped_name_stays_dropped_until_replayed(
     cloud, db, follow, app, cli, logs, tmp_path
 ):

@@ -71,6 +71,7 @@ async def test_erasing_leaves_only_ids_and_nothing_is_handled_twice(db, follow, 
 
 
 @pytest.mark.repeats_effects
+@pytest.mark.long
 async def test_a_customer_who_is_still_owed_effects_is_not_erased_unasked(
     db, follow, app, tokens, cli
 ):

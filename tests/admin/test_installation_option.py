@@ -15,6 +15,7 @@ from tests.support.many import seen as seen
 from tests.support.many import tokens as tokens
 
 
+@pytest.mark.long
 async def test_another_installations_log_looks_unknown(db, follow, app, tokens, cli, tmp_path):
     acme, beta = tokens.add("acme"), tokens.add("beta")
     acme.append("acme-fine"), acme.append("acme-fails", data={"fails": True}), beta.append("b")

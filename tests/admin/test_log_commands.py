@@ -46,6 +46,7 @@ async def test_accept_gap_passes_only_the_unreadable_event(cloud, db, follow, ap
 
 
 @pytest.mark.parametrize("heals", [True, False])
+@pytest.mark.many_cases
 async def test_an_acceptance_is_only_for_the_gap_that_was_seen(cloud, db, follow, app, cli, heals):
     grow(cloud, 5)
     cloud.faults.hide("s", 2)
@@ -60,6 +61,7 @@ async def test_an_acceptance_is_only_for_the_gap_that_was_seen(cloud, db, follow
     assert await db.value("SELECT count(*) FROM followd.omissions") == 0
 
 
+@pytest.mark.long
 async def test_numbers_that_are_used_again_after_an_accepted_gap_are_noticed(
     cloud, db, follow, app, cli
 ):
@@ -128,6 +130,7 @@ async def test_verify_names_what_is_behind_and_repair_fetches_it(
     assert await db.value("SELECT count(*) FROM followd.events") == 4
 
 
+@pytest.mark.long
 async def test_verify_names_what_differs(cloud, db, follow, app, cli):
     for log in ("shorter", "replaced", "holed", "deleted", "fine"):
         grow(cloud, 3, log)
@@ -167,6 +170,7 @@ async def test_doctor_tries_each_assumption(cloud, cli, db):
     assert await db.value("SELECT count(*) FROM followd.logs") == 0
 
 
+@pytest.mark.long
 async def test_doctor_names_each_remedy(cloud, cli):
     cloud.append("s")
     person = await cli(

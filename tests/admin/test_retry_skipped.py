@@ -96,6 +96,7 @@ def _only_when_woken(monkeypatch):
 
 
 @all_kinds
+@pytest.mark.many_cases
 async def test_two_replicas_run_each_skip_once(cloud, db, follow, store, kind):
     picky, logs = Picky(db, kind), ["a", "b", "c"]
     for log in logs:
@@ -113,6 +114,7 @@ async def test_two_replicas_run_each_skip_once(cloud, db, follow, store, kind):
 
 
 @all_kinds
+@pytest.mark.many_cases
 async def test_a_skips_call_holds_up_its_own_log_only(cloud, db, follow, store, kind):
     picky, called, go = Picky(db, kind), asyncio.Event(), asyncio.Event()
     cloud.append("s", "odd")
@@ -248,7 +250,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["handler", "listener"])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_a_kill_in_the_call_leaves_it_to_an_outranked_replica(
     cloud, db, launch, store, project, kind
 ):
@@ -264,6 +266,7 @@ async def test_a_kill_in_the_call_leaves_it_to_an_outranked_replica(
     assert await db.effects() == ({"s": [1]} if kind == "handler" else {})
 
 
+@pytest.mark.long
 async def test_deadly_events_start_no_crash_loop(cloud, db, launch, store, project):
     for log in ("deadly-1", "deadly-2", "deadly-3"):
         cloud.append(log)

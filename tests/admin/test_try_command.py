@@ -130,7 +130,7 @@ async def test_an_event_that_cannot_be_tried_is_explained(given, cli, db):
 
 
 @pytest.mark.parametrize("data", [{"in_helper": True}, {"sql": "SELECT 1 / 0"}, {"sql": DEFERRED}])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_the_debugger_sees_the_calls_writes_and_cannot_commit(given, terminal, data):
     await given(data)
     session = await terminal("effects", "--pdb")
@@ -157,7 +157,7 @@ async def test_a_breakpoint(given, terminal, command, status):
 
 
 @pytest.mark.parametrize("data", [{"stop": True}, {"raise": True}])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_a_debugger_holds_nobody_up(given, terminal, db, data):
     await given(data | {"sql": LOCK})
     session = await terminal("patient", "--pdb")
@@ -170,6 +170,7 @@ async def test_a_debugger_holds_nobody_up(given, terminal, db, data):
     assert await session.status() in (1, 130)
 
 
+@pytest.mark.long
 async def test_an_interrupt_ends_the_query_too(given, terminal, db):
     await given({"sql": f"{LOCK}; SELECT pg_advisory_lock(7)"})
     await db.execute("SELECT pg_advisory_lock(7)")

@@ -108,6 +108,7 @@ async def start(env, stdout):
     )
 
 
+@pytest.mark.long
 async def test_a_slow_reader_holds_no_snapshot_and_misses_nothing(dsn, db, env):
     for log_id in "aaab":
         events = [make_event(data=os.urandom(50_000).hex(), log_id=log_id) for _ in range(8)]

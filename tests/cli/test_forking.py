@@ -87,6 +87,7 @@ async def test_a_child_ends_and_the_replica_goes_on(cloud, db, launch, tmp_path,
     assert [entry for entry in replica.logs if entry["level"] != "info"] == []
 
 
+@pytest.mark.long
 async def test_a_pool_worker_has_default_signal_handling(cloud, db, launch, tmp_path):
     _, state = await forked("inspect", cloud, db, launch, tmp_path)
     assert state == "[true, true, true, true]"
@@ -99,6 +100,7 @@ async def until_no_backends(db, tag):
             await asyncio.sleep(0.05)
 
 
+@pytest.mark.long
 async def test_a_child_keeps_no_socket_of_a_dead_replica(cloud, db, launch, tmp_path):
     replica, child = await forked("linger", cloud, db, launch, tmp_path)
     try:

@@ -224,6 +224,7 @@ async def wipe_and_append(wardrik, db, log_id):
 
 @pytest.mark.parametrize("named", ["agents/a", "agents/a#2", "agents/a#3"])
 @pytest.mark.usefixtures("brisk")
+@pytest.mark.many_cases
 async def test_erasing_any_part_of_a_rewound_log_erases_all(wardrik, db, follow, client, named):
     await follow(App())
     for log_id in ("agents/a", "agents/a#2", "agents/a#3"):
@@ -263,6 +264,7 @@ async def test_erasing_a_log_that_is_not_known_yet(cloud, db, follow, app, clien
     assert cloud.stats.by_route["page"] == 1
 
 
+@pytest.mark.long
 async def test_erasing_while_handlers_are_at_work(cloud, db, follow, client):
     app, called, go = App(), asyncio.Event(), asyncio.Event()
 

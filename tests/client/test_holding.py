@@ -93,7 +93,7 @@ async def test_threads_wait_at_once_and_are_closed_from_another(cloud, db, follo
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_across_a_fork(ended, dsn, loop):
     command = [sys.executable, "-c", FORKING, dsn, loop]
     result = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)

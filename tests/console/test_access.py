@@ -146,6 +146,7 @@ async def test_the_command_prints_a_link_and_logs_no_token(start_process, env, t
         (":0", {"FOLLOWD_CONSOLE_TOKEN": "short"}, "needs 16 characters"),
     ],
 )
+@pytest.mark.many_cases
 async def test_the_command_refuses_an_unsafe_start(cli, listen, settings, complaint):
     result = await cli("console", "--listen", listen, **settings)
     assert (result.status, result.out, complaint in result.err) == (1, "", True)

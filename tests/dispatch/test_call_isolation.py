@@ -128,6 +128,7 @@ async def test_what_a_call_kept_cannot_write_in_the_next(dsn, db):
         f"{STRAY}; CLOSE ALL; END",
     ],
 )
+@pytest.mark.many_cases
 async def test_behind_a_pooler_a_handler_cannot_commit_by_itself(dsn, db, script):
     async def handle(event, tx):
         await tx.execute(script)

@@ -209,6 +209,7 @@ async def test_a_stuck_handler_holds_back_neither_ingest_nor_another(cloud, db, 
         assert await db.effects(count) == {"s": upto(count)}
 
 
+@pytest.mark.long
 async def test_a_hang_met_while_narrowing_does_not_hold_the_group(cloud, db, follow):
     app = App()
     for count, log in enumerate(["raises", "hangs", "fine", "also fine"], 1):

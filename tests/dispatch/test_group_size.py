@@ -39,7 +39,7 @@ async def test_slow_round_trips_do_not_shrink_groups_to_one_event(cloud, db, fol
     [(0, {}, 18), (10, {}, 8), (0, {"concurrency": 3}, 3)],
     ids=["far", "near", "far with the user's limit"],
 )
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_more_groups_run_at_once_only_if_postgres_is_far(
     cloud, db, follow, monkeypatch, far, options, most
 ):

@@ -189,6 +189,7 @@ async def test_the_write_after_a_call_notices(backlog, db, follow, store, change
 
 
 @pytest.mark.parametrize("part", [None, Part(log_ids=["s"])], ids=["whole", "partial"])
+@pytest.mark.many_cases
 async def test_a_replay_during_a_call_starts_the_log_again(backlog, db, follow, store, part):
     await backlog("s", 4)
     await follow((listener := Listener(stop := Stop())).app)
@@ -215,6 +216,7 @@ async def test_a_follower_gets_each_event_as_its_call_is_recorded(backlog, db, f
     assert followed == [1, 2, 3]
 
 
+@pytest.mark.long
 async def test_stopping_lets_every_log_go_and_repeats_no_call(backlog, db, follow):
     whole = await backlog([f"s{number}" for number in range(20)], 30)
     listener = Listener(lambda _: asyncio.sleep(0.005), concurrency=4)
@@ -227,6 +229,7 @@ async def test_stopping_lets_every_log_go_and_repeats_no_call(backlog, db, follo
     assert listener.heard == whole
 
 
+@pytest.mark.long
 async def test_a_replica_whose_calls_all_hang_leaves_its_other_logs(backlog, db, follow):
     whole, release = await backlog("abcdefgh", 40), asyncio.Event()
 

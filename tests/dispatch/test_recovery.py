@@ -14,6 +14,7 @@ UPDATE followd.work SET due = clock_timestamp()
 
 
 @pytest.mark.parametrize("kind", ["handler", "listener"])
+@pytest.mark.many_cases
 async def test_a_flood_of_failures_is_summed_up_in_the_log_alone(
     cloud, db, follow, logs, monkeypatch, kind
 ):

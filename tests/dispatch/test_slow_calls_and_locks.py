@@ -54,6 +54,7 @@ async def update_and_swallow_errors(tx, row):
     ("kind", "effect"),
     [("handler", update), ("batch_handler", update), ("handler", update_and_swallow_errors)],
 )
+@pytest.mark.many_cases
 async def test_a_web_app_is_never_the_victim_of_a_groups_deadlock(
     cloud, db, dsn, follow, monkeypatch, kind, effect
 ):

@@ -53,6 +53,7 @@ async def test_a_suspect_a_listener_and_an_erase_do_not_wait_for_each_other(clou
     assert await db.effects(2) == {"s": [1, 2]}
 
 
+@pytest.mark.long
 async def test_a_note_that_a_live_replica_left_behind_runs_out(cloud, db, follow, app):
     await follow(App())
     await follow(app)

@@ -40,6 +40,7 @@ def test_only_a_delay_may_be_zero():
 
 
 @pytest.mark.parametrize("option", ["delay", "quiet_for"])
+@pytest.mark.many_cases
 async def test_each_kind_of_handler_waits_on_both_sources(
     cloud, wardrik, brisk, db, follow, option
 ):
@@ -132,6 +133,7 @@ async def test_the_end_of_a_run_is_passed_without_waiting_out_the_silence(
 
 
 @pytest.mark.parametrize("options", [QUIET, QUIET | LATE], ids=["alone", "with a delay"])
+@pytest.mark.many_cases
 async def test_a_run_that_ends_just_before_its_log_is_parked(
     cloud, db, follow, client, monkeypatch, options
 ):
@@ -179,6 +181,7 @@ async def test_later_events_of_a_waiting_log_cause_no_claim(cloud, db, follow, m
 
 
 @pytest.mark.parametrize("now", [{}, {"delay": timedelta(minutes=1)}], ids=["removed", "shorter"])
+@pytest.mark.many_cases
 async def test_a_deploy_with_another_wait_applies_to_what_is_waiting(cloud, db, follow, now):
     cloud.append("s", time=ago(minutes=30))
     old = await follow(recording(h=LATE, next={"after": "h"}))
@@ -231,6 +234,7 @@ async def test_a_rewind_releases_a_delay_and_never_a_silence(wardrik, brisk, db,
     ids=["muted", "another installation accepted"],
 )
 @pytest.mark.parametrize("overdue_at", ["now()", "NULL"], ids=["followed", "was off the list"])
+@pytest.mark.many_cases
 async def test_a_log_that_has_ended_raises_no_alarm_and_holds_up_no_follower(
     cloud, db, follow, ending, overdue_at
 ):

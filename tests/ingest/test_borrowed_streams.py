@@ -58,6 +58,7 @@ async def test_a_cloud_that_closes_slow_readers(cloud, db, follow, app):
 
 
 @pytest.mark.parametrize("most", [0, 3])
+@pytest.mark.many_cases
 async def test_max_streams_is_never_passed(cloud, db, follow, app, most):
     await follow(app, FOLLOWD_MAX_STREAMS=most)
     await make_busy(cloud, db, [f"s{n}" for n in range(8)], rounds=5)
@@ -86,7 +87,7 @@ async def test_a_stream_that_fails_hands_over_without_a_seam(cloud, db, follow, 
 @pytest.mark.parametrize(
     "crowd", [lambda faults: faults.hold_streams(59), lambda faults: faults.cap_process_streams(5)]
 )
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_where_streams_are_scarce_it_borrows_fewer_and_stops_knocking(
     cloud, db, follow, app, crowd
 ):
@@ -101,6 +102,7 @@ async def test_where_streams_are_scarce_it_borrows_fewer_and_stops_knocking(
     assert await db.effects() == expected(cloud)
 
 
+@pytest.mark.long
 async def test_by_default_a_quarter_of_the_streams_is_left_to_others(cloud, db, follow, app):
     await follow(app)
     sessions = [f"s{n}" for n in range(60)]
@@ -152,6 +154,7 @@ FAST_CLOUD = Limits(quota=6000, burst=40, notice_interval=0.01)
 
 
 @pytest.mark.parametrize("limits", [FAST_CLOUD])
+@pytest.mark.long
 async def test_live_events_pass_a_backfill_and_nobody_is_refused(cloud, db, follow, app):
     cloud.fill(400, 1)
     await follow(app)

@@ -138,6 +138,7 @@ async def test_widening_types_does_not_reach_the_past(cloud, db, follow):
 
 
 @pytest.mark.parametrize("wider", [["run_a", "run_b"], "run_*", None])
+@pytest.mark.many_cases
 async def test_during_a_deploy_the_wider_filter_does_the_work(cloud, db, follow, wider):
     narrow, wide = App(), App()
     narrow.handler("effects", types="run_a")(record)
@@ -157,6 +158,7 @@ async def test_during_a_deploy_the_wider_filter_does_the_work(cloud, db, follow,
 @pytest.mark.parametrize(
     "start", ["now", datetime.now(UTC) - timedelta(hours=1)], ids=["now", "at"]
 )
+@pytest.mark.many_cases
 async def test_start_passes_over_a_prefix_only(cloud, db, follow, start, stored_first):
     app = App()
     app.handler("effects", start=start)(record)

@@ -58,6 +58,7 @@ async def test_one_acceptance_passes_exactly_one_gap(cloud, db, store, follow, a
     assert await db.effects(len(kept)) == {"s": kept}
 
 
+@pytest.mark.many_cases
 async def test_missing_and_unreadable_events_in_a_row_are_one_gap(cloud, db, store, follow, app):
     grow(cloud, "s", 13)
     cloud.append_raw("s", b"{]"), cloud.append_raw("s", b"{]")
@@ -70,7 +71,7 @@ async def test_missing_and_unreadable_events_in_a_row_are_one_gap(cloud, db, sto
 
 
 @pytest.mark.parametrize(("failing", "status"), [(12, 500), (30, 500), (12, 504)])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_an_event_that_fails_its_pages_is_all_that_goes(
     cloud, db, store, follow, app, cli, failing, status
 ):
@@ -107,6 +108,7 @@ async def test_a_deleted_session_is_passed_to_its_head(cloud, db, store, follow,
     assert await passed_over(db) == [(1, 5)]
 
 
+@pytest.mark.many_cases
 async def test_a_rewind_keeps_every_survivor_around_a_gap(cloud, db, store, follow, app):
     grow(cloud, "s", 60)
     await follow(app, FOLLOWD_MAX_STREAMS=0)

@@ -37,6 +37,7 @@ async def filled(cloud, db, follow, app):
 
 
 @pytest.mark.parametrize("by_0_1", [False, True])
+@pytest.mark.many_cases
 async def test_another_installations_token_stops_the_source(
     cloud, other, filled, db, follow, app, cli, logs, by_0_1
 ):
@@ -60,6 +61,7 @@ async def test_another_installations_token_stops_the_source(
     assert cloud.token not in await db.value("SELECT p::text FROM followd.proofs p")
 
 
+@pytest.mark.long
 async def test_doctor_and_repair_refuse_it_too(other, filled, db, cli):
     doctor = await cli("doctor", WAMP_TOKEN=other.token)
     assert (doctor.status, "another installation's" in doctor.out) == (1, True)
@@ -107,6 +109,7 @@ async def test_a_replica_with_the_wrong_token_leaves_the_lease_to_another(
     assert "does not follow wamp" in (await cli("status")).out
 
 
+@pytest.mark.long
 async def test_an_outage_proves_nothing(cloud, other, filled, db, follow, app, cli, logs):
     other.faults.fail(10**6, status=500, route="page")
     follower = await follow(app, WAMP_TOKEN=other.token)
@@ -145,7 +148,7 @@ async def test_another_origin_must_show_the_same_events(cloud, filled, db, follo
 
 
 @pytest.mark.parametrize("empty", [False, True])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_an_accepted_installation_replaces_the_old_one(
     cloud, db, follow, app, cli, logs, empty
 ):
@@ -206,6 +209,7 @@ async def test_the_same_wardrik_deployment_goes_on(wardrik, db, follow, app, cha
 
 @pytest.mark.usefixtures("brisk")
 @pytest.mark.parametrize("same_url", [True, False])
+@pytest.mark.many_cases
 async def test_another_wardrik_deployment_waits_to_be_accepted(
     wardrik, db, follow, app, cli, logs, monkeypatch, same_url
 ):

@@ -379,6 +379,7 @@ async def test_two_names_that_start_with_one_token(db, follow, app, enlist, list
     assert set(seen.values()) == {"acme", "copy"} - {refused}
 
 
+@pytest.mark.long
 async def test_leases_spread_and_are_taken_over(cloud, db, follow, app, enlist):
     customers = [enlist(f"c{number}") for number in range(9)]
     for number, customer in enumerate(customers):
@@ -459,6 +460,7 @@ async def test_a_shared_quota_loses_nothing(cloud, db, follow, app, enlist):
 
 
 @pytest.mark.parametrize("kind", ["handler", "listener"])
+@pytest.mark.many_cases
 async def test_a_flood_does_not_delay_another_installation(cloud, db, follow, listed, enlist, kind):
     async def installations():
         return listed

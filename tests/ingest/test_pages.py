@@ -104,7 +104,7 @@ async def test_a_bad_event_sets_only_its_log_aside(cloud, db, follow, app, logs,
 
 
 @pages_or_streams
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_a_gap_stops_its_log_until_it_closes(cloud, db, follow, app, logs, streams):
     grow(cloud, "s", 150)
     cloud.faults.hide("s", 120, 122)
@@ -127,6 +127,7 @@ async def test_a_session_that_is_gone_is_set_aside(cloud, db, follow, app):
 
 
 @pytest.mark.parametrize(("regrown", "reason"), [(0, "shorter"), (5, "another Event at 5")])
+@pytest.mark.many_cases
 async def test_a_log_that_went_back_is_reported(cloud, db, follow, app, regrown, reason):
     grow(cloud, "s", 5)
     follower = await follow(app)
@@ -158,7 +159,7 @@ async def test_one_sessions_retry_after_holds_back_no_other(cloud, db, follow, a
 
 
 @pytest.mark.parametrize("status", [500, 503, 522])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_an_outage_is_no_logs_own_problem(cloud, db, follow, app, logs, status):
     sessions = cloud.fill(4, 1)
     cloud.faults.fail(17, status=status, route="page")

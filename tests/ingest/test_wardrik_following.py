@@ -114,6 +114,7 @@ async def test_agents_made_and_forgotten_while_followd_was_down(wardrik, db, fol
     await handled_once(wardrik, db)
 
 
+@pytest.mark.long
 async def test_the_listing_finds_whom_the_audit_log_has_dropped(wardrik, db, follow, app):
     agents = wardrik.fill(501, 1)
     wardrik.trim("audit", keep_from=502)
@@ -122,6 +123,7 @@ async def test_the_listing_finds_whom_the_audit_log_has_dropped(wardrik, db, fol
 
 
 @pytest.mark.parametrize("reaches_deployment", [True, False])
+@pytest.mark.many_cases
 async def test_without_the_audit_verb(wardrik, db, follow, app, logs, reaches_deployment):
     wardrik.verbs.remove("audit")
     wardrik.reaches_deployment = reaches_deployment
@@ -170,6 +172,7 @@ async def test_a_forbidden_agent_stops_no_other(wardrik, db, follow, app):
 
 
 @pytest.mark.parametrize("status", [403, 404, 500])
+@pytest.mark.many_cases
 async def test_a_refused_log_is_set_aside_and_keeps_its_place(wardrik, db, follow, app, status):
     wardrik.define("a")
     wardrik.define("bad")
@@ -235,6 +238,7 @@ async def test_a_cursor_that_does_not_decode_is_a_clear_error(wardrik, db, follo
 
 
 @pytest.mark.parametrize("fault", ["cut_streams", "silence_streams"])
+@pytest.mark.many_cases
 async def test_a_failed_stream_is_replaced(wardrik, db, follow, app, monkeypatch, fault):
     monkeypatch.setattr(agent_group, "_POLL", 3600)
     wardrik.keepalive = 0.1

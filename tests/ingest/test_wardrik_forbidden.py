@@ -45,6 +45,7 @@ async def test_it_is_noticed_after_a_restart(wardrik, db, follower, follow, app)
 
 
 @pytest.mark.parametrize("unread", [0, 1])
+@pytest.mark.many_cases
 async def test_accepting_it_gives_nothing_up(wardrik, db, follower, follow, app, cli, unread):
     wardrik.forbid("a")
     wardrik.append("a")
@@ -69,6 +70,7 @@ async def test_accepting_it_gives_nothing_up(wardrik, db, follower, follow, app,
 
 
 @pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.many_cases
 async def test_a_private_conversation_is_reported_and_stops_no_other(
     wardrik, db, follow, app, logs, monkeypatch, status
 ):

@@ -31,6 +31,7 @@ both_logs = pytest.mark.parametrize("log", ["agents/a", "audit"])
 
 
 @both_logs
+@pytest.mark.many_cases
 async def test_a_loss_reaches_handlers_in_order(wardrik, db, follow, app, cli, log):
     grow_wardrik(wardrik, log, 3)
     follower = await follow(app)
@@ -128,6 +129,7 @@ async def test_a_log_that_is_empty_at_the_start_and_then_regrows(wardrik, db, fo
 
 
 @both_logs
+@pytest.mark.many_cases
 async def test_rewound_again_and_again(wardrik, db, follow, app, log):
     grow_wardrik(wardrik, log, 6)
     await follow(app)
@@ -188,6 +190,7 @@ async def test_survivors_behind_a_broken_event_are_not_handled_again(wardrik, db
 
 
 @both_logs
+@pytest.mark.many_cases
 async def test_a_log_that_was_dropped_whole_and_then_wiped(wardrik, db, follow, app, log):
     grow_wardrik(wardrik, log, 5)
     trail(wardrik, log).trim(6)

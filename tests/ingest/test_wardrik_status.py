@@ -44,6 +44,7 @@ def refuse(wardrik, route, status):
     ("route", "name"),
     [("stream", "streams"), ("agents", "agent listing"), ("head", "heads"), ("audit", "audit log")],
 )
+@pytest.mark.many_cases
 async def test_a_broken_route(wardrik, db, reported, route, name):
     for status in (500, 503):
         wardrik.faults.clear()

@@ -39,6 +39,7 @@ async def handle(event, tx):
 
 
 @pytest.mark.parametrize("style", ["json", "console"])
+@pytest.mark.many_cases
 async def test_the_users_entries_are_whole_and_libraries_stay_quiet(
     cloud, db, launch, tmp_path, style
 ):

@@ -37,6 +37,7 @@ async def scraped(db, url, key, value):
     return await db.until(check)
 
 
+@pytest.mark.long
 async def test_the_series_are_fixed_whatever_the_logs_and_types(cloud, db, follow, app):
     follower = await follow(app)
     before = await scraped(db, follower.url, ("followd_source_up", "wamp"), 1)
@@ -144,6 +145,7 @@ async def leak(event, tx):
 
 
 @pytest.mark.parametrize("style", ["json", "console"])
+@pytest.mark.many_cases
 async def test_no_token_password_or_payload_reaches_a_log(cloud, db, dsn, launch, tmp_path, style):
     (tmp_path / "leaky.py").write_text(LEAKY)
     cloud.append("s", data={"card": "4111-payload"})

@@ -122,6 +122,7 @@ def test_without_an_sdk_the_function_is_called_as_it_is(app, exporter):
     assert app.handlers["effects"].function is record
 
 
+@pytest.mark.long
 def test_without_an_sdk_the_api_is_not_imported():
     program = """
 import sys, followd.cli, followd.runtime.service, followd.observe.traces as traces

@@ -345,6 +345,7 @@ async def test_the_embedded_server_takes_no_variable_or_password_meant_for_anoth
     ),
     st.sampled_from(["db", "::1", "/cloudsql/project:region:instance", "a,/run/b"]),
 )
+@pytest.mark.long
 def test_any_text_survives_a_url(parts, host):
     assert read_url(write_url(parts | {"host": host})) == parts | {"host": host}
 

@@ -174,6 +174,7 @@ def test_private_parent_is_refused_and_stays_private(tmp_path):
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o700
 
 
+@pytest.mark.long
 def test_temporary_server_leaves_nothing():
     with temporary({"fsync": "off"}) as server:
         process = postmaster(server)

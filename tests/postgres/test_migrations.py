@@ -112,6 +112,7 @@ async def test_the_release_that_was_rolled_back_to_survives_the_next_upgrade(
     assert await db.effects(1) == {"s": [1]}
 
 
+@pytest.mark.long
 async def test_a_migration_that_meets_a_lock_holds_nothing_up(cloud, db, launch, successors):
     await start_leader(launch)
     reader = await asyncpg.connect(db.url, server_settings={"application_name": "a-report"})

@@ -81,7 +81,7 @@ def env(env, login):
 
 
 @pytest.mark.parametrize("way", ["file", "async def", "def"])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_the_service_its_client_and_its_url_follow_a_rotation(login, cloud, db, follow, way):
     async def use_the_url():
         await (await asyncpg.connect(app.database_url)).close()
@@ -156,6 +156,7 @@ async def test_a_function_that_fails_is_asked_again(login, cloud, follow, logs):
     assert "secret" not in error
 
 
+@pytest.mark.long
 async def test_the_watchdog_logs_in_though_the_function_needs_the_blocked_loop(
     login, cloud, db, launch, tmp_path
 ):
@@ -168,6 +169,7 @@ async def test_the_watchdog_logs_in_though_the_function_needs_the_blocked_loop(
     await db.until("SELECT expires_at > $1::timestamptz + '2s' FROM followd.replicas", since)
 
 
+@pytest.mark.long
 async def test_commands(login, cloud, db, follow, cli, tmp_path):
     (tmp_path / "handlers.py").write_text(HANDLERS)
     (tmp_path / "password").write_text(login.password)

@@ -42,6 +42,7 @@ async def test_ingest_handlers_and_listeners(cloud, wardrik, db, launch):
     assert [entry for each in replicas for entry in each.logs if entry["level"] != "info"] == []
 
 
+@pytest.mark.long
 async def test_commands(cloud, db, launch, cli):
     async def run(*args, **settings):
         result = await cli(*args, **settings)
@@ -75,7 +76,7 @@ async def test_the_client(cloud, follow, app, pooled):
 
 
 @pytest.mark.parametrize("hold", ["await", "copy"])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_another_takes_over_from_a_frozen_replica(cloud, db, launch, hold):
     await check_takeover_from_frozen(cloud, db, launch, hold)
 
@@ -101,6 +102,7 @@ async def test_a_replica_frozen_while_it_receives_a_claim_is_ended(cloud, db, la
     await other.logs.seen("heard")
 
 
+@pytest.mark.long
 async def test_a_transaction_stranded_in_the_pooler_is_ended(cloud, db, launch, pooled, tmp_path):
     # The replica learns that the commit is lost only when the query times out.
     (tmp_path / "impatient.py").write_text(

@@ -190,7 +190,7 @@ async def test_a_clean_stop_is_no_death_and_new_work_needs_no_note(scene, cloud,
 
 
 @pytest.mark.parametrize(("kind", "replicas"), [*((kind, 2) for kind in KINDS), ("handler", 1)])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_a_call_that_blocks_for_longer_than_the_lease_is_made_once(
     scene, cloud, db, kind, replicas
 ):
@@ -216,6 +216,7 @@ async def test_a_call_that_keeps_the_gil_for_longer_than_the_lease_gets_through(
     assert (scene.logged("handler_failed"), scene.deaths) == ([], 0)
 
 
+@pytest.mark.long
 async def test_a_blocked_leader_hands_ingest_over_and_status_names_it(cloud, db, launch, cli):
     blocked = await launch(APP)
     await blocked.logs.seen("source_connected")
@@ -230,6 +231,7 @@ async def test_a_blocked_leader_hands_ingest_over_and_status_names_it(cloud, db,
     assert await db.effects(1, "harmed") == {"other": [1]}
 
 
+@pytest.mark.long
 async def test_blocked_time_counts_against_no_other_call(cloud, db, follow, logs):
     app, waiting, blocked = App(), asyncio.Event(), asyncio.Event()
 
@@ -263,6 +265,7 @@ async def test_an_endless_loop_fails_its_event_at_the_timeout(scene, db, kind, r
     assert scene.deaths == (2 if kind == "batch_handler" else 1)
 
 
+@pytest.mark.long
 async def test_an_endless_loop_is_on_record_before_the_process_ends(cloud, db, launch):
     cloud.append("bad", data={"harm": "endless_loop"})
     replica = await launch(APP, OPTIONS='{"timeout": 1}')
@@ -280,6 +283,7 @@ async def test_a_stuck_process_ends_although_postgres_refuses_the_record(cloud, 
     assert replica.logs.named("event_loop_stuck", handler="harmed")
 
 
+@pytest.mark.long
 async def test_a_call_that_keeps_blocking_times_out_in_a_process_that_lives(scene, db):
     await scene.store("blocking_again_and_again", 0.9)
     async with scene.running("handler", 1, {"timeout": 2}):

@@ -177,6 +177,7 @@ async def test_a_failure_in_flight_holds_back_no_other_log(cloud, db, follow, lo
     check_only_lost_sessions_are_unheard(listener, failing)
 
 
+@pytest.mark.long
 async def test_a_skip_in_flight_passes_over_no_other_logs_event(cloud, db, follow, loss):
     listener = HeldListener(Skip("not this one"))
     await end_calls_after_the_loss(cloud, db, follow, loss, listener)
@@ -192,7 +193,7 @@ def check_only_lost_sessions_are_unheard(listener, on_record):
 
 
 @pytest.mark.parametrize("first_deploy", [False, True])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_a_handler_whose_registration_is_lost_goes_on(
     cloud, db, follow, app, loss, first_deploy
 ):
@@ -224,6 +225,7 @@ async def test_handlers_that_are_registered_again_under_other_keys_go_on(cloud, 
     assert await db.effects(1, "first") == await db.effects(1, "second") == {"s": [1]}
 
 
+@pytest.mark.long
 async def test_a_listener_that_is_registered_again_keeps_its_start(cloud, db, follow, loss):
     await (await follow(App())).stop()
     await loss.mark()
@@ -248,7 +250,7 @@ async def test_a_listener_that_is_registered_again_keeps_its_start(cloud, db, fo
 
 
 @every_loss
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_sessions_whose_notices_are_lost_are_fetched_again(cloud, db, follow, app, loss):
     await follow(app)
     cloud.append("known")

@@ -68,7 +68,7 @@ async def test_another_takes_over_from_a_killed_one(cloud, db, launch, hold, lea
 
 
 @pytest.mark.parametrize("hold", ["await", "copy"])
-@pytest.mark.many_cases
+@pytest.mark.long
 async def test_another_takes_over_from_a_frozen_one(cloud, db, launch, hold):
     await check_takeover_from_frozen(cloud, db, launch, hold)
 
@@ -90,6 +90,7 @@ async def test_replicas_start_together_on_an_empty_database(cloud, followd_postg
     assert sum(len(replica.logs.named("migrated")) for replica in replicas) == 1
 
 
+@pytest.mark.long
 async def test_a_deploy_of_other_handlers_and_its_rollback_lose_nothing(cloud, db, launch):
     old, new = {"effects": {}, "retired": {}}, {"effects": {}, "added": {}}
     running = await start_leader(launch, old)

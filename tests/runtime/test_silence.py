@@ -194,6 +194,7 @@ async def test_no_alarm_for_an_agent_that_was_forbidden_while_nothing_ran(
     assert await db.rows(EFFECTS) == [("quiet", "agents/silent")]
 
 
+@pytest.mark.long
 async def test_no_alarm_from_a_keep_alive_that_waited_for_a_frozen_replica(cloud, db, launch):
     replica = await launch("tests.support.silence:app")
     cloud.append("spoke")
@@ -229,6 +230,7 @@ def listing(listed):
     return recording(App(installations=installations), **TIMED)
 
 
+@pytest.mark.long
 async def test_leaving_the_list_releases_a_delay_and_never_a_silence(
     cloud, listed, db, store, follow
 ):
@@ -274,6 +276,7 @@ async def test_a_replaced_installation_releases_a_delay_and_never_a_silence(
     assert await db.rows(EFFECTS) == [("late", "s")]
 
 
+@pytest.mark.long
 async def test_wait_names_a_stalled_installation_and_can_leave_it_out(
     cloud, listed, db, store, follow
 ):
@@ -294,6 +297,7 @@ async def test_wait_names_a_stalled_installation_and_can_leave_it_out(
 
 
 @pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.many_cases
 async def test_keep_alives_cause_no_write(cloud, db, follow, monkeypatch, timed):
     told, unpark_known = [], waits.unpark_known
 

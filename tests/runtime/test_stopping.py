@@ -73,12 +73,14 @@ async def test_a_second_signal_cuts_the_wait_short(cloud, db, launch):
     assert await db.rows(LEFT_BEHIND) == [(0, 0, 0)]
 
 
+@pytest.mark.long
 async def test_a_call_that_blocks_the_loop_cannot_keep_the_process_alive(cloud, launch):
     replica = await holding(cloud, launch, "block", FOLLOWD_SHUTDOWN_TIMEOUT="100ms")
     assert await replica.stop() == 1
     assert replica.logs.named("stop_forced")
 
 
+@pytest.mark.long
 async def test_a_lifespan_that_never_ends_cannot_keep_the_process_alive(cloud, launch):
     replica = await start_leader(launch, HOLD="leaving", FOLLOWD_SHUTDOWN_TIMEOUT="100ms")
     assert await replica.stop() == 1
@@ -94,6 +96,7 @@ async def test_stopping_while_postgres_is_away(cloud, proxy, launch, fault):
     assert await replica.stop() == 0
 
 
+@pytest.mark.long
 async def test_stopping_while_a_handlers_connection_is_being_set_up(cloud, proxy, launch):
     caught = proxy.trap(b"default_transaction_read_only = on", delivered=True)
     replica = await launch(APP, FOLLOWD_DATABASE_URL=proxy.url, FOLLOWD_LEASE="60s")

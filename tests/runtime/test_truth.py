@@ -33,6 +33,7 @@ async def refuse(db, table, code, message):
     )
 
 
+@pytest.mark.long
 async def test_a_full_disk_is_not_blamed_on_the_source(cloud, db, follow, app, cli, logs, status):
     table, entry = "pages", "ingest_interrupted"
     follower = await follow(app)
@@ -56,6 +57,7 @@ async def test_a_full_disk_is_not_blamed_on_the_source(cloud, db, follow, app, c
     assert logs.named("source_unavailable") == []
 
 
+@pytest.mark.long
 async def test_a_handler_that_cannot_move_its_cursor(cloud, db, follow, app, logs, status):
     cloud.append("s")
     follower = await follow(app)
@@ -71,6 +73,7 @@ async def test_a_handler_that_cannot_move_its_cursor(cloud, db, follow, app, log
     await status("Caught up")
 
 
+@pytest.mark.long
 async def test_a_replica_that_cannot_open_connections_is_not_ready(
     cloud, db, new_role, follow, app, logs, status
 ):
@@ -96,6 +99,7 @@ async def test_a_replica_that_cannot_open_connections_is_not_ready(
     await status("Caught up")
 
 
+@pytest.mark.long
 async def test_pages_that_fail_while_notices_come(cloud, db, follow, app, status):
     await follow(app)
     cloud.faults.fail(10**6, status=429, route="page")
@@ -107,6 +111,7 @@ async def test_pages_that_fail_while_notices_come(cloud, db, follow, app, status
 
 
 @pytest.mark.parametrize("limits", [Limits.unlimited(notice_interval=0.01, keep_alive=0.05)])
+@pytest.mark.long
 async def test_notices_that_stay_unreadable(cloud, db, follow, app, logs, status, monkeypatch):
     with monkeypatch.context() as changed_format:
         changed_format.setattr("followd.testing.wamp.wire.notice", lambda *_: b"{")

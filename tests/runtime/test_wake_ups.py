@@ -128,6 +128,7 @@ async def test_a_handler_goes_on_to_what_came_during_its_call(cloud, db, lead):
 
 
 @pytest.mark.parametrize("upstream", ["effects", "between"])
+@pytest.mark.many_cases
 async def test_a_commit_wakes_the_handlers_downstream(cloud, db, lead, upstream):
     held = Held()
     recording("between", held.app, after="effects", types="never")
@@ -222,6 +223,7 @@ async def test_resume_wakes_the_handler(cloud, db, lead, app, cli):
 
 
 @pytest.mark.parametrize(("command", "handled"), [("retry", [1, 2]), ("skip", [2])])
+@pytest.mark.many_cases
 async def test_a_command_wakes_a_failing_handler(cloud, db, lead, cli, command, handled):
     await lead(failing_once(retry_after=3600))
     cloud.append("s")
@@ -268,6 +270,7 @@ async def test_accept_gap_wakes_the_leader(cloud, db, lead, app, cli, brisk):
 
 
 @pytest.mark.parametrize("command", ["erase", "accept-installation"])
+@pytest.mark.many_cases
 async def test_a_command_that_ends_some_ingest_brings_a_heartbeat(
     cloud, db, lead, app, cli, command
 ):

@@ -51,6 +51,7 @@ async def test_the_remedy_works(cloud, db, follow, app, logs):
         assert logs.named("source_unavailable") == []
 
 
+@pytest.mark.long
 async def test_doctor_waits_for_a_stream_that_its_sweep_did_not_need(wardrik, cli):
     wardrik.append("a")
     async with nginx(wardrik.url) as url:

@@ -172,6 +172,7 @@ async def test_a_stream_has_no_total_timeout(cloud, follow, app, monkeypatch):
 
 
 @pytest.mark.parametrize("status", [200, 502, 504])
+@pytest.mark.many_cases
 async def test_a_web_page_from_the_edge_is_retried(cloud, db, follow, app, logs, status):
     cloud.append("s")
     cloud.faults.html(status=status, route="notices")
@@ -208,6 +209,7 @@ async def test_a_replaced_token_file_is_used_without_a_hot_loop(
     assert cloud.stats.unauthorized <= 4
 
 
+@pytest.mark.long
 async def test_a_callable_is_asked_again_also_after_it_fails(cloud, db, follow, logs):
     answers = [RuntimeError("vault said: hunter2-secret"), cloud.token, "second-token"]
 
@@ -318,6 +320,7 @@ async def test_broken_chunk_framing_counts_as_a_cut(cloud, db, follow, app):
         assert await db.effects(2) == {"s": upto(2)}
 
 
+@pytest.mark.long
 async def test_a_stream_that_ends_at_once_is_not_reopened_in_a_hot_loop(cloud, follow, app):
     stream = {"Content-Type": "text/event-stream"}
     cloud.faults.fail(6, status=200, headers=stream, body="retry: 0\n\n", route="notices")

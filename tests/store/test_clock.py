@@ -75,6 +75,7 @@ async def test_waits_holds_and_leases_keep_their_length(start, db, step):
 
 
 @either_way
+@pytest.mark.many_cases
 async def test_a_running_service_goes_on(cloud, db, follow, app, logs, step):
     await follow(app)
     await logs.seen("source_connected")

@@ -66,6 +66,7 @@ async def test_events_are_numbered_across_calls_and_handled_once(dsn, db):
 
 
 @pytest.mark.parametrize("error", [KeyError("price"), RetryAfter(3600)])
+@pytest.mark.many_cases
 async def test_a_failure_is_raised_rolled_back_and_retried_by_the_next_call(dsn, db, error):
     app, errors = App(), {2: error, 3: Skip()}
 
@@ -198,6 +199,7 @@ async def test_a_listener_can_ask_what_is_open(dsn):
     assert answers == {"open": True, "answered": False, "agents/test": True}
 
 
+@pytest.mark.long
 def test_the_manuals_tests_pass_in_a_project_of_their_own(tmp_path, followd_postgres):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     for block in blocks:
