@@ -12,6 +12,7 @@ from tests.support.programs import program
 # It proxies as nginx long did by default. Newer releases ask in HTTP/1.1, and hold no stream back.
 CONFIGURATION = """
 daemon off; master_process off; pid pid; error_log stderr notice;
+user root;  # Only root heeds this. The default account may not exist.
 events {{}}
 http {{
   access_log off; proxy_http_version 1.0;
