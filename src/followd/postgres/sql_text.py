@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 _LONGEST_REMEMBERED = 16_384
 
+# Python before 3.11.5 mismatches a possessive repeat of a group, so these are atomic groups.
 _OPAQUE = re.compile(
     r"""(?=[-/'"$eE])(?:
         --[^\n\r]*
       | /\*
-      | (?<![\w$])[eE]'(?:[^'\\]++|\\.|''|'[ \t\f]*+[\n\r]\s*+')*+'
-      | '[^']*+(?:''[^']*+)*+'
-      | "(?P<name>[^"]*+(?:""[^"]*+)*+)"
+      | (?<![\w$])[eE]'(?>(?:[^'\\]++|\\.|''|'[ \t\f]*+[\n\r]\s*+')*)'
+      | '[^']*+(?>(?:''[^']*+)*)'
+      | "(?P<name>[^"]*+(?>(?:""[^"]*+)*))"
       | (?<![\w$])(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag)
     )""",
     re.VERBOSE | re.DOTALL,
