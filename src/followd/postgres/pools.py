@@ -46,6 +46,9 @@ class Pools:
         self.budget = budget
         self.may_grow_at = self._filled_at = -math.inf
         self.had_to_wait = False
+        self.opening = 0
+        """How many connects are under way. They count as held, though any may yet be refused."""
+        self._recount = False
         self._idle: list[_Idle] = []
         """The longest idle comes first."""
         self._lent: dict[Any, Pool] = {}
@@ -172,7 +175,15 @@ class Pools:
                 finally:
                     if not adopted:
                         connection.terminate()
-        return await pool.connect()
+        self.opening += 1
+        try:
+            connection = await pool.connect()
+        finally:
+            self.opening -= 1
+            recount, self._recount = self._recount, self._recount and self.opening > 0
+        if recount and not self.opening:
+            self._note_refusal()
+        return connection
 
     @property
     def _excess(self) -> int:
@@ -197,7 +208,7 @@ class Pools:
 
     def _note_refusal(self) -> bool:
         """Leave some places to other programs. Returns whether there is a connection to share."""
-        held = self.held
+        held, self._recount = self.held, bool(self.opening)  # Only the last count is exact.
         if held > self.budget.dedicated:
             self._shrink(held - max(held // 4, 2), _AFTER_REFUSAL)
         return held > self.budget.dedicated

@@ -59,7 +59,7 @@ class Headroom:
         was_refused = time.monotonic() < pools.may_grow_at
         budget.ceiling = min(room, budget.ceiling) if was_refused else room
         pools.settle()
-        self._report(binds=was_refused or wanted_more)
+        self._report(binds=(was_refused or wanted_more) and not pools.opening)
 
     async def _read_room(self) -> int | None:
         if self._database.pooled:
