@@ -82,7 +82,7 @@ async def test_it_keeps_only_the_latest_writes_and_not_for_long(monkeypatch):
     cache = PageCache()
     for number in range(100):
         cache.add(number, {(1, number): CachedPage([], 2**20)})
-    assert list(cache.writes) == list(range(68, 100))
+    assert list(cache.writes) == list(range(80, 100))
     await asyncio.sleep(0)
     await asyncio.sleep(0)
     assert cache.writes == {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from followd.event import Record
 
-_ROOM = 32 * 2**20
+_ROOM = 20 * 2**20
 _RECORD_OVERHEAD = 400
 """The bytes that Python needs for a record, beyond its JSON."""
 _MOST_WRITES = 64
