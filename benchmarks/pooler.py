@@ -9,9 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, redirect_st
 @asynccontextmanager
 async def pooled(dsn: str) -> AsyncIterator[str]:
     """The URL of the same database through PgBouncer."""
-    import pytest  # Only this set-up needs the tests' tools.
-
-    from tests.support.pgbouncer import pgbouncer
+    from tests.support.pgbouncer import pgbouncer  # Only this set-up needs the tests' tools.
 
     # Connections enough for the service and a Client, and PgBouncer's own choice among them.
     pooler = pgbouncer(dsn, default_pool_size=30, server_round_robin=0)
@@ -22,8 +20,6 @@ async def pooled(dsn: str) -> AsyncIterator[str]:
             yield await asyncio.to_thread(
                 loop.run_until_complete, stack.enter_async_context(pooler)
             )
-        except pytest.skip.Exception as missing:
-            raise RuntimeError(missing.msg) from None
         finally:
             with redirect_stdout(io.StringIO()):  # It would print its log among the results.
                 await asyncio.to_thread(loop.run_until_complete, stack.aclose())

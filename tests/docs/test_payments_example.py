@@ -24,7 +24,8 @@ async def test_a_corrected_price_reaches_the_provider(cloud, db, follow, cli, mo
         await db.until(lambda: len(items) == 2)
         monkeypatch.setitem(payments.CENTS, "completed", 20)
         replay = ("replay", "examples.payments:app", "--log", "wrong")
-        assert "replay them too: send-entries" in (await cli(*replay, "prices")).out
+        follow_up = "followd replay examples.payments:app send-entries"
+        assert follow_up in (await cli(*replay, "prices")).out
         assert (await cli(*replay, "send-entries", "--keep-effects")).status == 0
         await db.drained()
     assert sorted(items.values()) == [-25, 20, 25, 25]
