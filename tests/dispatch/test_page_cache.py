@@ -77,12 +77,13 @@ async def test_a_handlers_own_codec_for_times_only_misses_the_cache(store, app, 
         assert await claimed(tx, app, cached) == [("kept", False)]
 
 
-async def test_it_keeps_only_the_latest_writes_and_not_for_long(monkeypatch):
+@pytest.mark.parametrize(("readers", "kept"), [(1, 20), (2, 32)])
+async def test_it_keeps_only_the_latest_writes_and_not_for_long(monkeypatch, readers, kept):
     monkeypatch.setattr(page_cache, "_KEPT_FOR", 0)
     cache = PageCache()
     for number in range(100):
-        cache.add(number, {(1, number): CachedPage([], 2**20)})
-    assert list(cache.writes) == list(range(80, 100))
+        cache.add(number, {(1, number): CachedPage([], 2**20)}, readers)
+    assert list(cache.writes) == list(range(100 - kept, 100))
     await asyncio.sleep(0)
     await asyncio.sleep(0)
     assert cache.writes == {}

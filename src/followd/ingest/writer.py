@@ -118,7 +118,7 @@ class Writer:
             for page, records in zip(write.pages, write.records, strict=True)
             if page.log in stored.grown and len(page.body) <= LARGE_PAGE
         }
-        self._shared.memory.page_cache.add(stored.at, pages)
+        self._shared.memory.page_cache.add(stored.at, pages, readers=len(stored.woken))
 
     def _take(self, most_bytes: int) -> list[_Write]:
         writes: list[_Write] = []

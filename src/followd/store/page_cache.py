@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from followd.event import Record
 
-_ROOM = 20 * 2**20
+_ROOM, _ROOM_FOR_SEVERAL = 20 * 2**20, 32 * 2**20
+"""Pages that several handlers want are worth more room, since each would else hold a copy."""
 _RECORD_OVERHEAD = 400
 """The bytes that Python needs for a record, beyond its JSON."""
 _MOST_WRITES = 64
@@ -37,10 +38,11 @@ class PageCache:
         self.writes: dict[datetime, Write] = {}
         self._sizes: dict[datetime, int] = {}
 
-    def add(self, stored_at: datetime, write: Write) -> None:
+    def add(self, stored_at: datetime, write: Write, readers: int) -> None:
+        room = _ROOM_FOR_SEVERAL if readers > 1 else _ROOM
         size = sum(page.size + _RECORD_OVERHEAD * len(page.records) for page in write.values())
         self.writes[stored_at], self._sizes[stored_at] = write, size
-        while len(self.writes) > _MOST_WRITES or sum(self._sizes.values()) > _ROOM:
+        while len(self.writes) > _MOST_WRITES or sum(self._sizes.values()) > room:
             self._drop(next(iter(self.writes)))
         asyncio.get_running_loop().call_later(_KEPT_FOR, self._drop, stored_at)
 
