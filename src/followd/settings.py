@@ -63,6 +63,7 @@ def _http_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = valid and "\\" not in parts.netloc  # Only newer versions of yarl refuse it.
         # Either would otherwise raise only when the client is made, or first connects.
         (URL(url).raw_host or "").encode("idna")
     except ValueError:
