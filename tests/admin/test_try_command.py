@@ -165,7 +165,12 @@ async def test_a_debugger_holds_nobody_up(given, terminal, db, data):
     await asyncio.wait_for(db.execute("UPDATE account SET cents = 0"), PATIENCE)
     await session.until("followd pause patient")
     assert "'ready'" in await session.ask("p word")
-    session.process.terminate() if "raise" in data else session.type("quit")
+    if "raise" in data:
+        session.process.terminate()
+        # Python acts on a signal that comes just before it reads a line only once it has the line.
+        session.type("")
+    else:
+        session.type("quit")
     await session.until("lifespan left")
     assert await session.status() in (1, 130)
 
